@@ -1,0 +1,128 @@
+"""Indexed shards, read as one list of samples."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from . import storage
+from .classes import number_labels
+from .errors import ShardError
+from .images import Kind
+from .index import Index, ShardEntry
+from .indexer import ShardSet
+from .names import digest_of, printable
+from .work import Progress, Tally, in_order
+
+
+class Dataset:
+    """Samples with dense ids 0..n-1. Made by `open_dataset`; the arrays are (n,) and read-only."""
+
+    def __init__(self, parts: Sequence[tuple[ShardSet, Index]], progress: Progress | None = None) -> None:
+        def column(name: str) -> np.ndarray:
+            pieces = [index.columns[name] for _, index in parts]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+        shards = [shard for _, index in parts for shard in index.shards]
+        self.shards: list[ShardEntry] = [shard.entry for shard in shards]
+        self.locations: list[str] = [location for found, _ in parts for location in found.locations]
+        self.index_paths: list[Path] = [index.path for _, index in parts]
+        self.starts = np.cumsum([0, *(entry.samples for entry in self.shards)])
+        """Shard s holds the ids starts[s] to starts[s + 1]."""
+        self.fingerprint: str = digest_of(entry.content for entry in self.shards)
+        """Of the keys and images, in order. Equal on a copy; labels are no part of it."""
+        self.widths, self.heights = column("width"), column("height")  # upright; 0 for bad samples
+        self.orientations, self.kinds = column("orientation"), column("kind")
+        self.sizes, self.digests = column("size"), column("digest")  # of the encoded bytes
+        tables = [found.classes for found, index in parts for _ in index.shards]
+        self.classes, self.labels = number_labels(shards, tables, column("label"))
+        self.passed_over: Counter[str] = Counter()
+        """Files and members that are not samples, by reason."""
+        for counted in (*(found for found, _ in parts), *self.shards):
+            self.passed_over.update(counted.passed_over)
+        self._offsets, self._notes = column("offset"), column("note")
+        self._keys_of = lru_cache(16)(lambda shard: shards[shard].keys())
+        self._paths = self._local_paths(progress)
+        self._reader = storage.Reader()
+
+    def _local_paths(self, progress: Progress | None) -> list[str]:
+        paths = list(self.locations)
+        packed = [s for s, entry in enumerate(self.shards) if not entry.plain]
+        tally = Tally(progress, "Unpacking shards", len(packed))
+        for s, copy in zip(packed, in_order(storage.plain_copy, [paths[s] for s in packed]), strict=True):
+            paths[s] = str(copy)
+            tally.add()
+        return paths
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    def read(self, ids: Iterable[int]) -> list[bytes]:
+        """Each sample's encoded image, checked against the index; b"" for a bad one. Thread-safe."""
+        rows = np.asarray(ids if isinstance(ids, np.ndarray) else list(ids), np.int64)
+        shards = self.shard_of(rows).tolist()
+        sizes = (self.sizes[rows] * (self.kinds[rows] != 0)).tolist()
+        offsets, digests = self._offsets[rows].tolist(), self.digests[rows].tolist()
+        read, paths = self._reader.read, self._paths
+        images = []
+        for shard, offset, size, digest in zip(shards, offsets, sizes, digests, strict=True):
+            data = read(paths[shard], offset, size) if size else b""
+            if size and xxh3_64_intdigest(data) != digest:
+                raise ShardError(
+                    f"{storage.shown(self.locations[shard])} has changed or been damaged since it was indexed "
+                    f"({self.name(rows[len(images)])} holds other bytes). Restore it, or accept the data as "
+                    "it is now with: ninefold shards index --rescan DATA"
+                )
+            images.append(data)
+        return images
+
+    def shard_of(self, ids: np.ndarray) -> np.ndarray:
+        if ids.size and not 0 <= ids.min() <= ids.max() < len(self):
+            raise IndexError(f"sample ids run from 0 to {len(self) - 1}, not {ids.min()} to {ids.max()}")
+        return self.starts.searchsorted(ids, "right") - 1
+
+    def _shard(self, i: int) -> int:
+        if not 0 <= i < len(self):
+            raise IndexError(f"sample ids run from 0 to {len(self) - 1}, not {i}")
+        return int(self.starts.searchsorted(i, "right")) - 1
+
+    def key(self, i: int) -> str:
+        """The file's path within the source, for shards that we built; otherwise the WebDataset key."""
+        shard = self._shard(i)
+        return self._keys_of(shard)[i - self.starts[shard]]
+
+    def keys(self) -> Iterator[str]:
+        """Every key, in id order."""
+        for shard in range(len(self.shards)):
+            yield from self._keys_of(shard)
+
+    def name(self, i: int) -> str:
+        """ "shard-file: key", safe to print."""
+        return f"{self.shards[self._shard(i)].name}: {printable(self.key(i))}"
+
+    def fault(self, i: int) -> str:
+        """Why a `Kind.BAD` sample is bad; empty for any other."""
+        return self.shards[self._shard(i)].notes[self._notes[i]] if self.kinds[i] == Kind.BAD else ""
+
+    def formats(self) -> dict[str, int]:
+        """How many good samples each image format has, judged by content."""
+        counts: dict[str, int] = {}
+        for entry, start, end in zip(self.shards, self.starts, self.starts[1:], strict=False):
+            notes = self._notes[start:end][self.kinds[start:end] != Kind.BAD]
+            for note, count in zip(*np.unique(notes, return_counts=True), strict=True):
+                counts[entry.notes[note]] = counts.get(entry.notes[note], 0) + int(count)
+        return counts
+
+    def close(self) -> None:
+        """Close the shards. A later read opens them again."""
+        self._reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

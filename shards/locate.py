@@ -1,0 +1,204 @@
+"""From what the user names as data to an open data set."""
+
+import glob
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from . import manifest, storage, tar
+from .builder import WORK_FOLDER, build, built_shards
+from .dataset import Dataset
+from .errors import ShardError
+from .grouping import BAD_LABELS, EXTRA_IMAGES
+from .indexer import INDEX_NAME, ShardSet, ensure_index
+from .limits import MAX_SHARDS
+from .listing import walk
+from .machine import cache_dir
+from .names import digest_of, extension, is_archive, is_image, is_stray, is_tar, some, split_of
+from .sources import is_table
+from .work import Progress
+
+log = logging.getLogger("ninefold")
+
+Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_FEW_IMAGES = 10  # beside shards, so many are previews and plots; more make it a folder of photos too
+
+
+def open_dataset(
+    data: Data, *, progress: Progress | None = None, accept_changes: bool = False, rescan: bool = False
+) -> Dataset:
+    """Open a folder of shards, a tar, a brace or glob pattern, or a list of these, indexing it on first use.
+
+    Anything else that `build` takes is packed into the cache first. A shard that has changed or gone since it
+    was indexed is an error, unless `accept_changes`. `rescan` reads even the shards that look unchanged.
+    """
+    named = [data] if isinstance(data, str | os.PathLike) else list(data)
+    if not named or not all(map(os.fspath, named)):
+        raise ShardError("No data was named. Name a folder of shards or of images.")
+    places = [place for name in named for place in _expand(os.fspath(name))]
+    sets = []
+    for folder, group in groupby(places, _folder_of_shard):
+        if folder is None:
+            sets += [shards for place in group for shards in _resolve(place, progress)]
+        else:
+            sets += _loose_shards(folder, list(group), progress)
+    locations = [location for shards in sets for location in shards.locations]
+    if twice := [storage.shown(place) for place, count in Counter(locations).items() if count > 1]:
+        raise ShardError(f"These shards are named twice: {some(twice)}. Name each once.")
+    indexes = [ensure_index(s, accept_changes=accept_changes, rescan=rescan, progress=progress) for s in sets]
+    dataset = Dataset(list(zip(sets, indexes, strict=True)), progress)
+    _check(dataset, some((storage.shown(os.fspath(name)) for name in named), 3))
+    return dataset
+
+
+def _expand(name: str) -> list[str]:
+    if name.startswith("pipe:"):
+        raise ShardError("ninefold runs no commands, so it does not take pipe: sources. Name files or URLs.")
+    if os.path.lexists(whole := storage.absolute(name)):  # braces and stars can be part of a real name
+        return [whole]
+    try:
+        huge = any(abs(int(b) - int(a)) > MAX_SHARDS for a, b in re.findall(r"(\d{1,99})\.\.(\d{1,99})", name))
+        names = [] if huge else list(islice(braceexpand(name, escape=False), MAX_SHARDS + 1))
+    except (UnbalancedBracesError, ValueError, RecursionError):
+        raise ShardError(f"{storage.shown(name)} does not exist, and its braces are not a pattern.") from None
+    if huge or len(names) > MAX_SHARDS:
+        raise ShardError(f"{storage.shown(name)} names more than the limit of {MAX_SHARDS:,} shards.")
+    places = []
+    for one in names:
+        if storage.is_url(one) or not re.search(r"[*?\[]", one) or os.path.lexists(storage.absolute(one)):
+            places.append(storage.absolute(one))
+        elif matches := sorted(glob.glob(os.path.expanduser(one))):  # noqa: PTH111, PTH207
+            # "shards/*" also matches the index and other tools' statistics.
+            places += map(storage.absolute, [match for match in matches if is_tar(match)] or matches)
+        else:
+            raise ShardError(f"Nothing matches {storage.shown(one)}.")
+    return places
+
+
+def _folder_of_shard(place: str) -> str | None:
+    folder, name = storage.split(place)
+    return folder if is_tar(name) and not Path(place).is_dir() else None
+
+
+def _loose_shards(folder: str, locations: list[str], progress: Progress | None) -> list[ShardSet]:
+    if len(locations) == 1 and _holds_archives(locations[0]):
+        return [_packed(locations[0], progress)]
+    built = None if storage.is_url(folder) else manifest.read(Path(folder))
+    if built and {storage.split(location)[1] for location in locations} <= set(built.shards):
+        whole = built_shards(Path(folder), built)
+        return [whole if whole.locations == locations else ShardSet(folder, locations, False, whole.classes)]
+    return [ShardSet(folder, locations, False)]
+
+
+def _holds_archives(location: str) -> bool:
+    """Whether this is a tar of archives, as ImageNet's training set is."""
+    try:
+        path = Path(location) if storage.is_plain(location) else storage.plain_copy(location)
+    except FileNotFoundError:
+        raise ShardError(f"{storage.shown(location)} does not exist.") from None
+    with path.open("rb") as file:
+        for member in tar.members(file, storage.shown(location), 0, path.stat().st_size):
+            if is_image(member.name) or (is_archive(member.name) and not is_stray(member.name)):
+                return not is_image(member.name)
+    return False
+
+
+def _resolve(place: str, progress: Progress | None) -> Iterator[ShardSet]:
+    folder = Path(place)
+    if storage.is_url(place) and extension(storage.split(place)[1]) not in ("zip", "parquet"):
+        raise ShardError(f"{storage.shown(place)} names no shard. Name the tars, as in .../{{000..127}}.tar")
+    if not folder.is_dir():
+        yield _packed(place, progress)
+        return
+    if (built := manifest.read(folder)) or (folder / WORK_FOLDER).exists():
+        shards = built_shards(folder, built)
+        if extra := sorted(set(_tars_in(folder)) - set(shards.locations)):
+            log.warning("Not read, since %s does not list them: %s.", folder / manifest.NAME, some(extra))
+        yield shards
+        return
+    homes, images = _survey(folder)
+    if images and homes and not images > _FEW_IMAGES and folder in homes:
+        images = 0
+    if images and folder in homes:
+        raise ShardError(
+            f"{folder} holds both images and tars. To read the tars, name them: '{folder}/*.tar'. "
+            "To read the images, pack them with `ninefold shards build`."
+        )
+    if images > _FEW_IMAGES or not homes or (images and not all((h / manifest.NAME).exists() for h in homes)):
+        yield _packed(place, progress)
+        return
+    sets = [_shards_in(home) for home in homes]
+    paths = (Path(location).relative_to(folder) for shards in sets for location in shards.locations)
+    if len(splits := {split for path in paths if (split := split_of(str(path)))}) > 1:
+        log.warning(
+            "%s holds the splits %s, which are read together. To read one, name its folder, or a pattern "
+            "such as '*train*.tar'.", folder, some(sorted(splits)),
+        )
+    yield from sets
+
+
+def _survey(folder: Path) -> tuple[list[Path], int]:
+    """(the folders here and below that hold shards, a count of loose images that stops at "many")."""
+    if (folder / INDEX_NAME).exists():
+        return [folder], 0
+    homes, images = {folder} if _tars_in(folder) else set(), 0
+    for name, _ in walk(str(folder)):
+        images += is_image(name)
+        if images > _FEW_IMAGES:
+            break
+        if not is_stray(name) and (is_tar(name) or name.endswith("/" + manifest.NAME)):
+            homes.add((folder / name).parent)
+    return sorted(homes), images
+
+
+def _tars_in(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return sorted(e.path for e in entries if is_tar(e.name) and not is_stray(e.name) and not e.is_dir())
+
+
+def _shards_in(folder: Path) -> ShardSet:
+    if built := manifest.read(folder):
+        return built_shards(folder, built)
+    shards = ShardSet(str(folder), _tars_in(folder), True)
+    if gaps := list(islice(_gaps(shards.names), 100)):
+        log.warning("The shards in %s are numbered with gaps. Absent: %s.", folder, some(gaps))
+    return shards
+
+
+def _gaps(names: list[str]) -> Iterator[str]:
+    """The names that a numbered series lacks, where so few are absent that it does look like a series."""
+    series: dict[tuple[str, int, str], set[int]] = {}
+    for name in names:
+        if found := re.fullmatch(r"(.*?)(?<!\d)(\d{1,9})((?:-of-\d+)?\.t[\w.]+)", name):
+            width = len(found[2]) if found[2].startswith("0") else 0
+            series.setdefault((found[1], width, found[3]), set()).add(int(found[2]))
+    for (before, width, after), numbers in series.items():
+        if max(numbers) - min(numbers) < 2 * len(numbers):
+            absent = sorted(set(range(min(numbers), max(numbers))) - numbers)
+            yield from (name for n in absent if (name := f"{before}{n:0{width}d}{after}") not in names)
+
+
+def _packed(source: str, progress: Progress | None) -> ShardSet:
+    if not storage.is_url(source) and not Path(source).exists():
+        raise ShardError(f"{storage.shown(source)} does not exist. Name a folder of shards or of images.")
+    folder = cache_dir() / "packed" / digest_of(storage.split(source))
+    build(source, folder, progress=progress).close()
+    return built_shards(folder, manifest.read(folder))
+
+
+def _check(dataset: Dataset, named: str) -> None:
+    if not len(dataset):
+        fields: Counter[str] = sum((Counter(shard.other_fields) for shard in dataset.shards), Counter())
+        seen = some((f"{count:,} .{name}" for name, count in fields.most_common()), 8)
+        raise ShardError(f"{named} holds no images. Its members are: {seen or 'none'}.")
+    if empty := [shard.name for shard in dataset.shards if not shard.samples]:
+        log.warning("These shards hold no images: %s.", some(empty))
+    for reason in (EXTRA_IMAGES, BAD_LABELS):
+        if count := dataset.passed_over[reason]:
+            log.warning("%s: passed over %s %s.", named, f"{count:,}", reason)

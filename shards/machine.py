@@ -1,0 +1,85 @@
+"""What this process may use of the machine: a folder for caches, and cores."""
+
+import math
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from .errors import NinefoldError
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_LIST = Path("/proc/self/cgroup")
+
+
+def cache_dir() -> Path:
+    """$NINEFOLD_CACHE, else the user's cache, else a private folder in scratch. It exists and is writable."""
+    if chosen := os.environ.get("NINEFOLD_CACHE"):
+        folder = Path(chosen).expanduser().absolute()
+        if not _make_writable(folder):
+            raise NinefoldError(f"NINEFOLD_CACHE is {folder}, which cannot be written. Name another folder.")
+        return folder
+    try:
+        folder = platformdirs.user_cache_path("ninefold")
+        if folder.is_absolute() and _make_writable(folder):
+            return folder
+    except (KeyError, RuntimeError):  # a UID with no entry in /etc/passwd has no home
+        pass
+    folder = Path(tempfile.gettempdir()) / f"ninefold-{os.getuid()}"
+    # Compiled kernels are loaded from here, so a folder that another user made first will not do.
+    if not _make_writable(folder, 0o700) or folder.lstat().st_uid != os.getuid():
+        raise NinefoldError(f"{folder} cannot be used as a cache. Set NINEFOLD_CACHE to a folder of yours.")
+    return folder
+
+
+def _make_writable(folder: Path, mode: int = 0o777) -> bool:
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK | os.X_OK)
+
+
+def usable_cores() -> int:
+    """This rank's share of the cores that affinity and the container's CPU quota allow; at least 1."""
+    present = os.cpu_count() or 1
+    bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else present
+    cores = min(bound, _quota())
+    if ranks := _leading_number("LOCAL_WORLD_SIZE"):
+        return max(1, int(cores / ranks))
+    # Only srun starts tasks; a batch script that merely asked for several is still one process.
+    tasks = _leading_number("SLURM_STEP_TASKS_PER_NODE") or 1
+    if bound >= (_leading_number("SLURM_CPUS_ON_NODE") or present):
+        cores /= tasks
+    return max(1, int(cores))
+
+
+def _leading_number(variable: str) -> int:
+    """Slurm writes counts such as "4(x2),3"."""
+    found = re.match(r"\d+", os.environ.get(variable, ""))
+    return int(found[0]) if found else 0
+
+
+def _quota() -> float:
+    """The tightest CPU quota, in cores, of this process's cgroup and its parents."""
+    quotas = [math.inf]
+    for line in _read(CGROUP_LIST).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (CGROUP_ROOT / controllers / level for level in (own, *own.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = " ".join(_read(folder / name) for name in files).split()
+            if len(words) == 2 and words[0].isdigit():  # "max" and "-1" mean no quota
+                quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

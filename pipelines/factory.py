@@ -1,0 +1,88 @@
+"""Chooses a device and a backend, and makes the loader."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..shards import Data, Dataset, NinefoldError, Progress, open_dataset
+from .check import compare_with_cpu
+from .loader import Loader
+from .order import Order
+from .render import DTYPES
+from .settings import BackendName, LoaderSettings
+from .views import Views
+
+log = logging.getLogger("ninefold")
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    """The CPU or one numbered GPU. "auto" is the current GPU if there is one."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = str(name).partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or (number and not number.isdecimal()):
+        raise NinefoldError(f"The device is {name!r}, but must be auto, cpu, cuda or cuda:N.")
+    if int(number or 0) >= (count := torch.cuda.device_count()):
+        raise NinefoldError(
+            f"The device is {name}, but torch sees {count} GPUs. `ninefold doctor` says more."
+        )
+    return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+
+
+def make_loader(
+    data: Dataset | Data,
+    views: Views,
+    batch_size: int = 64,
+    *,
+    device: str | torch.device = "auto",
+    dtype: torch.dtype = torch.float32,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    drop_last: bool | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> Loader:
+    """A loader of `views` over `data`. `settings` are `LoaderSettings`' fields: `backend`, `threads`, ...
+
+    `batch_size` is global, and each rank gets its part. Training views are shuffled and, unless
+    `drop_last=False`, leave out what does not fill the last batch; `EvalView` gives every sample in id order.
+    """
+    wanted, where = LoaderSettings(**settings), pick_device(device)
+    if dtype not in DTYPES:
+        raise NinefoldError(f"dtype is {dtype}, but must be torch.float32 or torch.bfloat16.")
+    dataset = data if isinstance(data, Dataset) else open_dataset(data, progress=progress)
+    order = Order(
+        samples=len(dataset),
+        batch_size=batch_size,
+        seed=seed,
+        shuffle=views.training,
+        drop_last=views.training if drop_last is None else drop_last,
+        rank=rank,
+        world_size=world_size,
+    )
+
+    def loader_on(backend: BackendName) -> Loader:
+        return Loader(dataset, views, order, replace(wanted, backend=backend), where, dtype, progress)
+
+    if wanted.backend != "auto":
+        return loader_on(wanted.backend)
+    candidates: list[BackendName] = ["dali", "cuda"] if where.type == "cuda" else []
+    for backend in candidates:
+        try:
+            loader = loader_on(backend)
+            compare_with_cpu(loader)
+        except (
+            Exception
+        ) as error:  # native code fails in any way it likes; a fault of the data comes back below
+            log.warning("Passing over the %s backend. %s", backend, error)
+        else:
+            break
+    else:
+        loader = loader_on("cpu")
+    log.info("Decoding with the %s backend.", loader.settings.backend)
+    return loader

@@ -1,0 +1,80 @@
+"""Which samples make up which batch: a pure function of (seed, epoch, position)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..shards import NinefoldError
+from .draws import keys, mix
+
+_ROUNDS = 8
+
+
+def permute(positions: NDArray[np.int64], size: int, *key: int) -> NDArray[np.int64]:
+    """Where a keyed permutation of `0..size-1` sends `positions`. It takes no memory at any size.
+
+    A Feistel network permutes the next power of two; values that land past `size` go through again.
+    """
+    bits = max((size - 1).bit_length(), 4)
+    low_bits = np.uint64(bits // 2)
+    low_mask, high_mask = np.uint64(2 ** (bits // 2) - 1), np.uint64(2 ** (bits - bits // 2) - 1)
+    round_keys = keys(*key, count=_ROUNDS).reshape(-1, 2)
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        high, low = values[pending] >> low_bits, values[pending] & low_mask
+        for first, second in round_keys:
+            high = (high + mix(low ^ first)) & high_mask
+            low = (low + mix(high ^ second)) & low_mask
+        values[pending] = high << low_bits | low
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """Cuts epochs into global batches, and each batch into one contiguous part for each rank."""
+
+    samples: int
+    batch_size: int  # over all ranks
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    rank: int = 0
+    world_size: int = 1
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or not 0 <= self.rank < self.world_size:
+            raise NinefoldError(
+                f"batch_size must be positive and rank below world_size, but they are {self.batch_size}, "
+                f"{self.rank} and {self.world_size}."
+            )
+        if self.drop_last and self.batch_size > self.samples:
+            raise NinefoldError(
+                f"batch_size is {self.batch_size:,} but the data has only {self.samples:,} samples. "
+                f"Set batch_size to {self.samples:,} or less."
+            )
+        if self.drop_last and self.batch_size % self.world_size:
+            raise NinefoldError(
+                f"batch_size is global, and {self.batch_size} does not divide among {self.world_size} ranks. "
+                f"Set it to a multiple of {self.world_size}."
+            )
+
+    def __len__(self) -> int:
+        """Batches in an epoch."""
+        return (self.samples - self.dropped + self.batch_size - 1) // self.batch_size
+
+    @property
+    def dropped(self) -> int:
+        """Samples that an epoch leaves out to keep its batches full. With a shuffle, others each epoch."""
+        return self.samples % self.batch_size if self.drop_last else 0
+
+    def ids(self, epoch: int, batch: int) -> NDArray[np.int64]:
+        """This rank's part of a global batch. In a short last batch it may be empty."""
+        return self.ids_from(epoch, batch * self.batch_size)
+
+    def ids_from(self, epoch: int, position: int) -> NDArray[np.int64]:
+        positions = np.arange(position, min(position + self.batch_size, self.samples))
+        positions = np.array_split(positions, self.world_size)[self.rank]
+        return permute(positions, self.samples, self.seed, epoch) if self.shuffle else positions

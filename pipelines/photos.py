@@ -1,0 +1,38 @@
+"""A small labelled set that needs no download, cut from photographs that scikit-image ships.
+
+All are public domain or CC0. scikit-image's documentation of `skimage.data` credits each one.
+"""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+PHOTOS = (
+    "astronaut.png", "brick.png", "camera.png", "chelsea.png", "coffee.png",
+    "grass.png", "gravel.png", "hubble_deep_field.jpg", "ihc.png", "rocket.jpg",
+)  # fmt: skip
+
+
+def cut_photos(
+    folder: Path, each: int, side: int = 128, part: tuple[float, float] = (0, 1), seed: int = 0
+) -> None:
+    """Writes `each` random squares of every photograph as JPEGs, a folder for each.
+
+    They come from between the two shares of its width in `part`, so that two sets need share no pixel.
+    """
+    package = find_spec("skimage")
+    assert package and package.origin
+    rng = np.random.default_rng(seed)
+    for name in PHOTOS:
+        with Image.open(Path(package.origin).with_name("data") / name) as file:
+            photo = file.convert("RGB")
+        left, right = (share * photo.width for share in part)
+        (target := folder / Path(name).stem).mkdir(parents=True, exist_ok=True)
+        for number in range(each):
+            span = rng.uniform(0.6, 1) * min(right - left, photo.height)
+            x, y = rng.uniform(left, right - span), rng.uniform(0, photo.height - span)
+            photo.resize((side, side), box=(x, y, x + span, y + span)).save(
+                target / f"{number:04d}.jpg", quality=90
+            )

@@ -1,0 +1,125 @@
+"""The plan of a batch: every choice that decoders and render kernels carry out, as plain arrays.
+
+A *view* is one crop of the source, resized to a square *canvas*. A *piece* is a square that is cut
+from the canvas and coloured by itself: the whole canvas, or one tile.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .draws import Draws
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+
+# The columns of a piece. Its pixel (row, column) is pixel START + row * DOWN + column * ACROSS of the
+# flattened canvas, so three numbers hold the tile's place, its rotation and its flip.
+START, DOWN, ACROSS = 0, 1, 2
+OPS, AMOUNTS = 3, 7  # four colour operations in the order in which they apply, and their amounts
+PHOTOMETRIC, POSTERISE, SHARPNESS, SOLARISE = 11, 12, 13, 14  # on or off; level spacing; factor; threshold
+GREY = 15
+COLUMNS = 16
+
+# The values of the OPS columns.
+SKIP, BRIGHTNESS, CONTRAST, SATURATION, HUE = range(5)
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class ViewPlan:
+    canvas: int  # the side that the crop is resized to
+    boxes: Floats  # (B, 4): left, top, right, bottom, in pixels of the upright source
+    side: int  # of each piece
+    pieces: NDArray[np.float32]  # (B, COLUMNS) for one piece, (B, P, COLUMNS) for several
+    detail: int = 1  # decoded pixels for each canvas pixel, at least, where the source has them
+
+
+@dataclass(frozen=True)
+class Plan:
+    views: dict[str, ViewPlan]
+    targets: dict[str, Ints] = field(default_factory=dict)  # what a pretext task predicts
+
+
+def random_boxes(draws: Draws, widths: Ints, heights: Ints, scale: tuple[float, float]) -> Floats:
+    """Random resized crops, distributed as torchvision's: the first of ten tries that fits, or the centre."""
+    area = (widths * heights)[:, None] * draws.uniform("area", *scale, 10)
+    ratio = np.exp(draws.uniform("ratio", math.log(3 / 4), math.log(4 / 3), 10))
+    w, h = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
+    fits = (w > 0) & (w <= widths[:, None]) & (h > 0) & (h <= heights[:, None])
+    first = np.arange(len(fits)), fits.argmax(axis=1)
+    found = fits[first][:, None]
+    centre = np.stack(
+        [np.minimum(widths, np.rint(heights * 4 / 3)), np.minimum(heights, np.rint(widths * 4 / 3))], 1
+    )
+    size = np.where(found, np.stack([w[first], h[first]], 1), centre)
+    slack = np.stack([widths, heights], 1) - size
+    corner = np.where(found, np.floor(draws.uniform("corner", 0, 1, 2) * (slack + 1)), slack // 2)
+    return np.concatenate([corner, corner + size], 1)
+
+
+def centre_boxes(widths: Ints, heights: Ints, resize: int, size: int) -> Floats:
+    """What torchvision's Resize(resize) and CenterCrop(size) keep, with the same rounding."""
+    source = np.stack([widths, heights], 1)
+    resized = source * resize // source.min(axis=1, keepdims=True)
+    corner = np.rint((resized - size) / 2)
+    return np.concatenate([corner, corner + size], 1) * np.tile(source / resized, 2)
+
+
+def tile_corners(
+    draws: Draws, cells: Ints, grid: int, tile: int, gap: int, jitter: bool
+) -> tuple[Ints, Ints]:
+    """The top and left of the tile in each of `cells` (B, P), which are numbered by row."""
+    offsets = draws.integers("offset", 0, gap, cells.shape[1], 2) if jitter else np.full(2, gap // 2)
+    return cells // grid * (tile + gap) + offsets[..., 0], cells % grid * (tile + gap) + offsets[..., 1]
+
+
+def place(
+    canvas: int,
+    side: int,
+    tops: Ints,
+    lefts: Ints,
+    turns: Ints | int = 0,
+    flips: NDArray[np.bool_] | bool = False,
+) -> NDArray[np.float32]:
+    """Pieces with their colours untouched.
+
+    Each is cut at (top, left) from the canvas after `turns` quarter turns counter-clockwise, then mirrored.
+    """
+    last = canvas - 1
+    origin = np.array([0, last, last * canvas + last, last * canvas])[turns]
+    down = np.array([canvas, -1, -canvas, 1])[turns]
+    across = np.array([1, canvas, -1, -canvas])[turns]
+    pieces = np.zeros((*tops.shape, COLUMNS), np.float32)
+    pieces[..., START] = origin + tops * down + (lefts + np.where(flips, side - 1, 0)) * across
+    pieces[..., DOWN] = down
+    pieces[..., ACROSS] = np.where(flips, -across, across)
+    return pieces
+
+
+def draw_jitter(
+    draws: Draws, pieces: NDArray[np.float32], strengths: tuple[float, float, float, float]
+) -> None:
+    """Gives each piece its own brightness, contrast, saturation and hue change, in its own order."""
+    shape = (*pieces.shape[1:-1], 4)
+    spread = np.array(strengths)
+    low = np.append(np.maximum(1 - spread[:3], 0), -spread[3])
+    high = np.append(1 + spread[:3], spread[3])
+    order = draws.permutation("jitter order", *shape)
+    pieces[..., OPS : OPS + 4] = np.where(spread > 0, [BRIGHTNESS, CONTRAST, SATURATION, HUE], SKIP)[order]
+    pieces[..., AMOUNTS : AMOUNTS + 4] = (
+        low[order] + draws.uniform("jitter", 0, 1, *shape) * (high - low)[order]
+    )
+
+
+def draw_photometric(draws: Draws, pieces: NDArray[np.float32], chance: float) -> None:
+    """One coin for each piece turns on posterise, sharpness, solarise and autocontrast together."""
+    shape = pieces.shape[1:-1]
+    pieces[..., PHOTOMETRIC] = draws.coin("photometric", chance, *shape)
+    pieces[..., POSTERISE] = 2 ** (8 - draws.integers("bits", 4, 8, *shape))
+    pieces[..., SHARPNESS] = draws.uniform("sharpness", 0.1, 1.9, *shape)
+    pieces[..., SOLARISE] = draws.integers("threshold", 0, 256, *shape)

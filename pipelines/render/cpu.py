@@ -1,0 +1,167 @@
+"""The render kernel for CPUs. `gpu.py` is its twin; both only carry out the plan.
+
+A piece is unpacked into three float planes (0..255) that stay in cache, and each operation is one
+vectorised pass over them. Jitter follows torchvision; the photometric group follows Pillow's integers.
+"""
+
+import numpy as np
+from numba import float32, uint16, uint32, uint64
+from numpy.typing import NDArray
+
+from .. import plan
+from ..jit import kernel
+
+Plane = NDArray[np.float32]
+ZERO, HALF, ONE, WHITE = np.float32([0, 0.5, 1, 255])
+
+
+@kernel
+def _clip(value: float, top: float) -> float:
+    return min(max(value, ZERO), top)
+
+
+@kernel
+def _luma(r: float, g: float, b: float) -> float:
+    return float32(0.2989) * r + float32(0.587) * g + float32(0.114) * b
+
+
+@kernel
+def _cut(canvas: NDArray[np.uint8], start: int, down: int, across: int, side: int, planes: Plane) -> None:
+    for y in range(side):
+        at, span = start + y * down, slice(y * side, (y + 1) * side)
+        r, g, b = planes[0, span], planes[1, span], planes[2, span]
+        # A stride that the compiler knows is what lets the first two loops vectorise.
+        if across == 1:
+            row = canvas[3 * at : 3 * (at + side)]
+            for x in range(side):
+                r[x], g[x], b[x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+        elif across == -1:
+            row = canvas[3 * (at - side + 1) : 3 * (at + 1)]
+            for x in range(side):
+                to = uint64(side - 1 - x)
+                r[to], g[to], b[to] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+        else:
+            for x in range(side):
+                i = 3 * (at + x * across)
+                r[x], g[x], b[x] = canvas[uint64(i)], canvas[uint64(i + 1)], canvas[uint64(i + 2)]
+
+
+@kernel
+def _hue_channel(hue: float, low: float, chroma: float) -> float:
+    """A channel's value, given the hue in turns from that channel's own."""
+    distance = abs(hue - np.floor(hue + HALF))
+    return low + chroma * _clip(float32(2) - float32(6) * distance, ONE)
+
+
+@kernel
+def _jitter(op: int, amount: float, r: Plane, g: Plane, b: Plane) -> None:
+    if op == plan.HUE:
+        for i in range(len(r)):
+            red, green, blue = r[i], g[i], b[i]
+            high, low = max(red, green, blue), min(red, green, blue)
+            chroma = high - low
+            sixths = green - blue
+            sixths = blue - red + float32(2) * chroma if green == high else sixths
+            sixths = red - green + float32(4) * chroma if blue == high else sixths
+            hue = sixths / max(float32(6) * chroma, float32(1e-6)) + amount
+            r[i] = _hue_channel(hue, low, chroma)
+            g[i] = _hue_channel(hue - float32(1 / 3), low, chroma)
+            b[i] = _hue_channel(hue - float32(2 / 3), low, chroma)
+    elif op != plan.SKIP:
+        # Brightness, contrast and saturation blend with black, the mean grey and the pixel's grey.
+        total = ZERO
+        if op == plan.CONTRAST:
+            for i in range(len(r)):
+                total += _luma(r[i], g[i], b[i])
+        base = (ONE - amount) * total / float32(len(r))
+        share = ONE - amount if op == plan.SATURATION else ZERO
+        for i in range(len(r)):
+            red, green, blue = r[i], g[i], b[i]
+            other = base + share * _luma(red, green, blue)
+            r[i] = _clip(amount * red + other, WHITE)
+            g[i] = _clip(amount * green + other, WHITE)
+            b[i] = _clip(amount * blue + other, WHITE)
+
+
+@kernel
+def _photometric(piece: Plane, side: int, plane: Plane, levels: Plane) -> None:
+    spacing, sharpness, threshold = piece[plan.POSTERISE], piece[plan.SHARPNESS], piece[plan.SOLARISE]
+    for i in range(len(plane)):
+        levels[i] = np.floor((plane[i] + HALF) * (ONE / spacing)) * spacing
+
+    # The filter runs over the plane as one long row; the border, which Pillow keeps, is put back after.
+    above, here, below, inner = levels, levels[side:], levels[2 * side :], plane[side + 1 :]
+    for i in range(side * (side - 2) - 2):
+        around = (
+            above[i]
+            + above[i + 1]
+            + above[i + 2]
+            + here[i]
+            + here[i + 2]
+            + below[i]
+            + below[i + 1]
+            + below[i + 2]
+        )
+        smooth = np.floor((around + float32(5) * here[i + 1]) * float32(1 / 13) + HALF)
+        inner[i] = np.floor(_clip(smooth + sharpness * (here[i + 1] - smooth), WHITE))
+    for k in range(side):
+        for i in (k, side * (side - 1) + k, k * side, k * side + side - 1):
+            plane[i] = levels[i]
+
+    for i in range(len(plane)):
+        plane[i] = WHITE - plane[i] if plane[i] >= threshold else plane[i]
+    # Floats of one sign are ordered as their bits are, and an integer minimum vectorises.
+    bits = plane.view(np.int32)
+    least, most = bits[0], bits[0]
+    for i in range(len(bits)):
+        least, most = min(least, bits[i]), max(most, bits[i])
+    low, high = np.int32(least).view(np.float32), np.int32(most).view(np.float32)
+    if high > low:
+        gain = WHITE / (high - low)
+        for i in range(len(plane)):
+            plane[i] = np.floor((plane[i] - low) * gain + float32(1e-3))
+
+
+@kernel
+def _bfloat16(value: float) -> int:
+    bits = np.float32(value).view(np.uint32)
+    return uint16(uint32(bits + uint32(0x7FFF) + (bits >> uint32(16) & uint32(1))) >> uint32(16))
+
+
+@kernel
+def render(canvases: NDArray[np.uint8], pieces: Plane, side: int, affine: Plane, out: NDArray) -> None:
+    """`canvases` (B, S * S * 3) and `pieces` (B, P, COLUMNS) into `out` (B, P, side * side * 3).
+
+    `out` is float32, or uint16 for the bits of bfloat16. `affine` (2, 3) is each channel's gain and bias.
+    """
+    planes = np.empty((4, side * side), np.float32)
+    r, g, b = planes[0], planes[1], planes[2]
+    (gain_r, gain_g, gain_b), (bias_r, bias_g, bias_b) = affine[0], affine[1]
+    for sample in range(len(pieces)):
+        for slot in range(pieces.shape[1]):
+            piece, target = pieces[sample, slot], out[sample, slot]
+            _cut(
+                canvases[sample],
+                int(piece[plan.START]),
+                int(piece[plan.DOWN]),
+                int(piece[plan.ACROSS]),
+                side,
+                planes,
+            )
+            for k in range(4):
+                _jitter(int(piece[plan.OPS + k]), piece[plan.AMOUNTS + k], r, g, b)
+            if piece[plan.PHOTOMETRIC]:
+                for channel in range(3):
+                    _photometric(piece, side, planes[channel], planes[3])
+            if piece[plan.GREY]:
+                _jitter(plan.SATURATION, ZERO, r, g, b)
+            for i in range(side * side):
+                red, green, blue = r[i] * gain_r + bias_r, g[i] * gain_g + bias_g, b[i] * gain_b + bias_b
+                if out.itemsize == 2:
+                    target[3 * i], target[3 * i + 1], target[3 * i + 2] = (
+                        _bfloat16(red),
+                        _bfloat16(green),
+                        _bfloat16(blue),
+                    )
+                else:
+                    target[3 * i], target[3 * i + 1], target[3 * i + 2] = red, green, blue

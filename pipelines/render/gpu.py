@@ -1,0 +1,170 @@
+"""The render kernel for GPUs. `cpu.py` is its twin; both only carry out the plan.
+
+One program handles a block of one piece's pixels. There is a launch for each point at which a pixel
+needs the rest of its piece: contrast needs the mean, sharpness the neighbours, autocontrast the range.
+Blocks leave partial results and the next launch reduces them, so no atomics make the result vary.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import plan
+
+BLOCK = 1024
+
+START, DOWN, ACROSS, OPS, AMOUNTS, PHOTOMETRIC, POSTERISE, SHARPNESS, SOLARISE, GREY, COLUMNS = (
+    tl.constexpr(getattr(plan, name))
+    for name in "START DOWN ACROSS OPS AMOUNTS PHOTOMETRIC POSTERISE SHARPNESS SOLARISE GREY COLUMNS".split()  # noqa: SIM905
+)
+SKIP, CONTRAST, SATURATION, HUE = map(tl.constexpr, (plan.SKIP, plan.CONTRAST, plan.SATURATION, plan.HUE))
+MEASURE_MEAN, COLOUR, MEASURE_RANGE, STRETCH = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def _clip(value, top):
+    return tl.minimum(tl.maximum(value, 0.0), top)
+
+
+@triton.jit
+def _luma(r, g, b):
+    return 0.2989 * r + 0.587 * g + 0.114 * b
+
+
+@triton.jit
+def _hue_channel(hue, low, chroma):
+    return low + chroma * _clip(2.0 - 6.0 * tl.abs(hue - tl.floor(hue + 0.5)), 1.0)
+
+
+@triton.jit
+def _jitter(op, amount, mean, r, g, b):
+    if op == HUE:
+        high, low = tl.maximum(tl.maximum(r, g), b), tl.minimum(tl.minimum(r, g), b)
+        chroma = high - low
+        sixths = tl.where(b == high, r - g + 4.0 * chroma, tl.where(g == high, b - r + 2.0 * chroma, g - b))
+        hue = sixths / tl.maximum(6.0 * chroma, 1e-6) + amount
+        r = _hue_channel(hue, low, chroma)
+        g = _hue_channel(hue - 1.0 / 3.0, low, chroma)
+        b = _hue_channel(hue - 2.0 / 3.0, low, chroma)
+    elif op != SKIP:
+        share = tl.where(op == SATURATION, 1.0 - amount, 0.0)
+        other = tl.where(op == CONTRAST, (1.0 - amount) * mean, 0.0) + share * _luma(r, g, b)
+        r = _clip(amount * r + other, 255.0)
+        g = _clip(amount * g + other, 255.0)
+        b = _clip(amount * b + other, 255.0)
+    return r, g, b
+
+
+@triton.jit
+def _posterise(value, spacing):
+    return (tl.floor((value + 0.5) / spacing + 1e-6) * spacing).to(tl.uint8)
+
+
+@triton.jit
+def _sharpen_solarise(levels, inside, inner, piece, SIDE: tl.constexpr):
+    here = tl.load(levels, mask=inside, other=0).to(tl.float32)
+    total = 4.0 * here
+    for k in tl.static_range(9):
+        total += tl.load(levels + ((k // 3 - 1) * SIDE + k % 3 - 1), mask=inner, other=0).to(tl.float32)
+    smooth = tl.floor(total / 13.0 + 0.5)
+    value = tl.where(
+        inner, tl.floor(_clip(smooth + tl.load(piece + SHARPNESS) * (here - smooth), 255.0)), here
+    )
+    return tl.where(value >= tl.load(piece + SOLARISE), 255.0 - value, value)
+
+
+@triton.jit
+def _stretch(value, ranges, used):
+    low = tl.min(tl.load(ranges, mask=used, other=255.0), 0)
+    high = tl.max(tl.load(ranges + 1, mask=used, other=0.0), 0)
+    return tl.where(high > low, tl.floor((value - low) * (255.0 / tl.maximum(high - low, 1.0)) + 1e-3), value)
+
+
+@triton.jit
+def _finish(out, inside, piece, affine, r, g, b):
+    if tl.load(piece + GREY) != 0:
+        r = _luma(r, g, b)
+        g = r
+        b = r
+    tl.store(out, r * tl.load(affine) + tl.load(affine + 3), mask=inside)
+    tl.store(out + 1, g * tl.load(affine + 1) + tl.load(affine + 4), mask=inside)
+    tl.store(out + 2, b * tl.load(affine + 2) + tl.load(affine + 5), mask=inside)
+
+
+@triton.jit
+def render_kernel(
+    canvases, pieces, affine, partials, levels, out, canvas_bytes, per_canvas,
+    SIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, STAGE: tl.constexpr,
+):  # fmt: skip
+    number, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    piece = pieces + number * COLUMNS
+    pixel = block * BLOCK + tl.arange(0, BLOCK)
+    row, column, inside = pixel // SIDE, pixel % SIDE, pixel < SIDE * SIDE
+    target = out + (number * (SIDE * SIDE) + pixel) * 3
+    planes = levels + number * (3 * SIDE * SIDE) + pixel
+    # Each block has 8 partial results: the sum of grey, then the least and most of each channel.
+    mine = partials + (number * BLOCKS + block) * 8
+    every, used = (
+        partials + (number * BLOCKS + tl.arange(0, BLOCKS)) * 8,
+        tl.arange(0, BLOCKS) * BLOCK < SIDE * SIDE,
+    )
+    photometric = tl.load(piece + PHOTOMETRIC) != 0
+
+    if STAGE <= COLOUR:
+        start = tl.load(piece + START).to(tl.int32)
+        down, across = tl.load(piece + DOWN).to(tl.int32), tl.load(piece + ACROSS).to(tl.int32)
+        source = canvases + number // per_canvas * canvas_bytes + (start + row * down + column * across) * 3
+        r = tl.load(source, mask=inside, other=0).to(tl.float32)
+        g = tl.load(source + 1, mask=inside, other=0).to(tl.float32)
+        b = tl.load(source + 2, mask=inside, other=0).to(tl.float32)
+        if STAGE == MEASURE_MEAN:
+            contrasts = tl.zeros((), tl.int32)
+            for k in tl.static_range(3):
+                op = tl.load(piece + OPS + k).to(tl.int32)
+                contrasts += (op == CONTRAST).to(tl.int32)
+                r, g, b = _jitter(
+                    tl.where(contrasts > 0, SKIP, op), tl.load(piece + AMOUNTS + k), 0.0, r, g, b
+                )
+            tl.store(mine, tl.sum(tl.where(inside, _luma(r, g, b), 0.0), 0))
+        else:
+            mean = tl.sum(tl.load(every, mask=used, other=0.0), 0) / (SIDE * SIDE)
+            for k in tl.static_range(4):
+                r, g, b = _jitter(
+                    tl.load(piece + OPS + k).to(tl.int32), tl.load(piece + AMOUNTS + k), mean, r, g, b
+                )
+            if photometric:
+                spacing = tl.load(piece + POSTERISE)
+                tl.store(planes, _posterise(r, spacing), mask=inside)
+                tl.store(planes + SIDE * SIDE, _posterise(g, spacing), mask=inside)
+                tl.store(planes + 2 * SIDE * SIDE, _posterise(b, spacing), mask=inside)
+            else:
+                _finish(target, inside, piece, affine, r, g, b)
+    elif photometric:
+        inner = (row > 0) & (row < SIDE - 1) & (column > 0) & (column < SIDE - 1)
+        if STAGE == MEASURE_RANGE:
+            for k in tl.static_range(3):
+                value = _sharpen_solarise(planes + k * SIDE * SIDE, inside, inner, piece, SIDE)
+                tl.store(mine + 1 + 2 * k, tl.min(tl.where(inside, value, 255.0), 0))
+                tl.store(mine + 2 + 2 * k, tl.max(tl.where(inside, value, 0.0), 0))
+        else:
+            r = _stretch(_sharpen_solarise(planes, inside, inner, piece, SIDE), every + 1, used)
+            g = _stretch(_sharpen_solarise(planes + SIDE * SIDE, inside, inner, piece, SIDE), every + 3, used)
+            b = _stretch(
+                _sharpen_solarise(planes + 2 * SIDE * SIDE, inside, inner, piece, SIDE), every + 5, used
+            )
+            _finish(target, inside, piece, affine, r, g, b)
+
+
+def render(canvases: Tensor, pieces: Tensor, affine: Tensor, out: Tensor) -> None:
+    """`canvases` (B, S, S, 3) and `pieces` (B, P, COLUMNS) into `out` (B, P, side, side, 3)."""
+    batch, per_canvas, side = out.shape[:3]
+    blocks = triton.cdiv(side * side, BLOCK)
+    padded = triton.next_power_of_2(blocks)
+    partials = torch.empty((batch * per_canvas, padded, 8), dtype=torch.float32, device=out.device)
+    levels = torch.empty(out.numel(), dtype=torch.uint8, device=out.device)
+    for stage in range(4):
+        render_kernel[batch * per_canvas, blocks](
+            canvases, pieces, affine, partials, levels, out, canvases.stride(0), per_canvas,
+            SIDE=side, BLOCK=BLOCK, BLOCKS=padded, STAGE=stage,
+        )  # fmt: skip

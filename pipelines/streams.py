@@ -1,0 +1,125 @@
+"""Buffers and CUDA streams: the one module that decides when memory may be read and reused."""
+
+import ctypes
+import math
+import os
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..shards.machine import cache_dir
+
+Shape = tuple[int, ...]
+
+
+class HostStream:
+    """Where a loader's batches are made when they stay on the CPU."""
+
+    uses_triton = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._spare: defaultdict[int, deque[Tensor]] = defaultdict(lambda: deque(maxlen=4))
+
+    def staging(self, shape: Shape, dtype: torch.dtype = torch.uint8) -> Tensor:
+        """An uninitialised host tensor, to be filled and then given to `upload`.
+
+        Fresh pages cost more than rendering into them, so memory comes back for reuse, but only when the
+        last tensor that views it has gone: a batch that the caller keeps never changes.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        spare = self._spare[size]
+        try:
+            block = spare.pop()
+        except IndexError:
+            block = torch.empty(size, dtype=torch.uint8)
+        lease = block.numpy()
+        weakref.finalize(lease, spare.append, block).atexit = False  # type: ignore[misc]
+        return torch.from_numpy(lease).view(dtype).view(shape)
+
+    def empty(self, shape: Shape, dtype: torch.dtype = torch.uint8) -> Tensor:
+        """An uninitialised tensor on the device."""
+        return self.staging(shape, dtype)
+
+    def upload(self, data: Tensor | NDArray[Any]) -> Tensor:
+        return torch.as_tensor(data)
+
+    @contextmanager
+    def producing(self) -> Iterator[Any]:
+        """Holds the making of one batch. Gives the event to pass to `hand_over`."""
+        yield None
+
+    def hand_over(self, tensors: Iterable[Tensor], event: Any) -> None:
+        """Makes a batch safe to use, and to drop, on the caller's current stream."""
+
+    def isolated(self, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Runs a decoder that does not respect streams."""
+        return make()
+
+    def copy_from_dali(self, source: Any, target: Tensor) -> None:
+        source.copy_to_external(ctypes.c_void_p(target.data_ptr()))
+
+
+class CudaStream(HostStream):
+    """Batches are made on a stream of their own, beside the training step."""
+
+    uses_triton = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
+        self._stream, self._private = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def staging(self, shape: Shape, dtype: torch.dtype = torch.uint8) -> Tensor:
+        # torch's pinned allocator hands a block out again only after the copies from it have finished.
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def empty(self, shape: Shape, dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, data: Tensor | NDArray[Any]) -> Tensor:
+        tensor = torch.as_tensor(data)
+        return tensor if tensor.is_cuda else tensor.pin_memory().to(self.device, non_blocking=True)
+
+    @contextmanager
+    def producing(self) -> Iterator[Any]:
+        torch.cuda.set_device(self.device)  # a new thread would otherwise open a context on GPU 0
+        event = torch.cuda.Event()
+        with torch.cuda.stream(self._stream):
+            yield event
+            event.record(self._stream)
+
+    def hand_over(self, tensors: Iterable[Tensor], event: Any) -> None:
+        consumer = torch.cuda.current_stream(self.device)
+        consumer.wait_event(event)
+        for tensor in tensors:
+            tensor.record_stream(consumer)
+
+    def isolated(self, make: Callable[[], list[Tensor]]) -> list[Tensor]:
+        # nvJPEG's hardware decoder is reported to write without waiting for its stream. The allocator
+        # keeps blocks by stream, so on a drained private one no block it is given has work pending.
+        with torch.cuda.stream(self._private):
+            self._private.synchronize()
+            try:
+                tensors = make()
+            finally:
+                self._private.synchronize()
+        for tensor in tensors:
+            tensor.record_stream(self._stream)
+        return tensors
+
+    def copy_from_dali(self, source: Any, target: Tensor) -> None:
+        # On our stream, because the target's block may have earlier work pending there. Blocking,
+        # because DALI takes its buffer back at the next run.
+        pointer, stream = ctypes.c_void_p(target.data_ptr()), ctypes.c_void_p(self._stream.cuda_stream)
+        source.copy_to_external(pointer, stream, non_blocking=False)
+
+
+def stream_for(device: torch.device) -> HostStream:
+    return CudaStream(device) if device.type == "cuda" else HostStream(device)

@@ -1,0 +1,37 @@
+"""Named spans of work: NVTX ranges on a GPU, and a timeline while one is being recorded."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+_events: list[dict[str, Any]] | None = None
+
+
+@contextmanager
+def span(name: str) -> Iterator[None]:
+    events, start = _events, time.perf_counter()
+    with torch.cuda.nvtx.range(name) if torch.cuda.is_initialized() else nullcontext():
+        yield
+    if events is not None:
+        thread = {"pid": 0, "tid": threading.get_native_id()}
+        events.append(
+            {"ph": "X", "name": name, "ts": start * 1e6, "dur": (time.perf_counter() - start) * 1e6, **thread}
+        )
+        events.append(
+            {"ph": "M", "name": "thread_name", "args": {"name": threading.current_thread().name}, **thread}
+        )
+
+
+@contextmanager
+def recording() -> Iterator[list[dict[str, Any]]]:
+    """Collects every thread's spans as Chrome trace events, which Perfetto opens."""
+    global _events
+    _events = []
+    try:
+        yield _events
+    finally:
+        _events = None

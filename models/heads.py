@@ -1,0 +1,23 @@
+"""Heads: from a trunk's pooled features to an embedding, not yet of unit length."""
+
+from torch import Tensor, nn
+
+
+def projection(width: int, size: int, hidden: int) -> nn.Module:
+    """One linear layer or, given a `hidden` width, two with a ReLU between."""
+    if not hidden:
+        return nn.Linear(width, size)
+    return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, size))
+
+
+class TileHead(nn.Module):
+    """PIRL's g: one projection shared by the tiles, then a linear layer over all of them in their order."""
+
+    def __init__(self, width: int, size: int, hidden: int, tiles: int) -> None:
+        super().__init__()
+        self.each = nn.Sequential(projection(width, size, hidden), nn.ReLU() if hidden else nn.Identity())
+        self.together = nn.Linear(tiles * size, size)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(B, tiles, width) -> (B, size)"""
+        return self.together(self.each(features).flatten(1))

@@ -1,0 +1,58 @@
+"""Noise-contrastive losses against a memory bank, in log space and in full precision."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+LossName = Literal["paper", "constant", "infonce"]
+
+# A matrix product scores about this many rows in the time that a gather fetches and scores one.
+_PRODUCT_OVER_GATHER = 48
+_MASKED = -1e4  # its exponential is exactly zero, and unlike -inf it makes no NaN
+
+
+def logits(
+    queries: Tensor, ids: Tensor, rows: Tensor, negatives: Tensor, temperature: float, mask_own: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Cosine similarities over the temperature, of unit `queries` (T, B, D) with rows of the bank.
+
+    `negatives` are row numbers: (N,) shared by the batch, or (T, B, N). Returns the positives' logits
+    (T, B) and the negatives' (T, B, N). With `mask_own`, a sample's own row adds nothing as a negative.
+    """
+    with torch.autocast(rows.device.type if rows.device.type != "meta" else "cpu", enabled=False):
+        queries = queries / temperature
+        positive = (queries * rows.index_select(0, ids)).sum(-1)
+        if negatives.ndim == 1:
+            negative = queries @ rows.index_select(0, negatives).T
+        elif len(rows) <= _PRODUCT_OVER_GATHER * negatives.shape[-1]:
+            negative = (queries @ rows.T).gather(-1, negatives)
+        else:
+            negative = (torch.nn.functional.embedding(negatives, rows) @ queries[..., None]).squeeze(-1)
+    return positive, negative.masked_fill(negatives == ids[:, None], _MASKED) if mask_own else negative
+
+
+def paper_nce(positive: Tensor, negative: Tensor) -> Tensor:
+    """-log h(positive) - Σ log(1 - h(negative)), where h(x) = exp(x) / (exp(x) + Σ exp(negatives))."""
+    top = negative.detach().amax(-1, keepdim=True)
+    weights = (negative - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    return softplus((total.log() + top).squeeze(-1) - positive) + (weights / total).log1p().sum(-1)
+
+
+def constant_nce(positive: Tensor, negative: Tensor, log_z: Tensor, samples: int) -> Tensor:
+    """The reference's loss: as the paper's, with the constant Z * N / samples in place of the sum."""
+    offset = log_z + math.log(negative.shape[-1] / samples)
+    return softplus(offset - positive) + softplus(negative - offset).sum(-1)
+
+
+def info_nce(positive: Tensor, negative: Tensor) -> Tensor:
+    """Softmax cross-entropy over the positive and the negatives."""
+    return softplus(negative.logsumexp(-1) - positive)
+
+
+def mean_exp(positive: Tensor, negative: Tensor) -> Tensor:
+    """(..., ) the mean exponential of each query's logits. Z is the bank's length times their mean."""
+    return torch.cat([positive[..., None], negative], -1).double().exp().mean(-1)

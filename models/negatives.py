@@ -1,0 +1,37 @@
+"""Which bank rows a step contrasts against: a hash of (seed, step), computed on the device.
+
+There is no generator state to save, to keep equal over ranks, or to freeze into a CUDA graph.
+"""
+
+import torch
+from torch import Tensor
+
+_MASK = 2**31 - 1
+
+
+def _hash(key: Tensor, counter: Tensor | int) -> Tensor:
+    """31 bits from 31 bits, so that no product overflows int64 on any device or compiler."""
+    x = (key ^ (counter * 0x2545F491)) & _MASK
+    for multiplier in 0x7FEB352D, 0x46CA68B5:
+        x = ((x ^ (x >> 15)) * multiplier) & _MASK
+    return x ^ (x >> 15)
+
+
+def step_key(seed: int, step: Tensor) -> Tensor:
+    return _hash(_hash(torch.full_like(step, seed & _MASK), (seed >> 31) & _MASK), step)
+
+
+def shared_negatives(key: Tensor, samples: int, count: int) -> Tensor:
+    """(count,) distinct rows, each row as likely as any other.
+
+    One comes from each of `count` equal stretches of the bank, which start at a random row.
+    """
+    edges = torch.arange(count + 1, device=key.device) * samples // count
+    within = _hash(key, torch.arange(1, count + 1, device=key.device)) % (edges[1:] - edges[:-1])
+    return (edges[:-1] + within + _hash(key, 0)) % samples
+
+
+def own_negatives(key: Tensor, ids: Tensor, terms: int, samples: int, count: int) -> Tensor:
+    """(terms, B, count) rows, uniform with replacement, drawn afresh for each sample and term."""
+    keys = _hash(_hash(key, torch.arange(terms, device=key.device))[:, None], ids)
+    return _hash(keys[..., None], torch.arange(count, device=key.device)) * samples >> 31

@@ -1,0 +1,68 @@
+"""A trunk as a file that stock torchvision loads, with a card that says how to feed it."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from ..models.trunks import ResNet, SmallTrunk
+from ..pipelines import EvalView
+from ..pipelines.plan import MEAN, STD
+from ..shards import NinefoldError
+from ..shards.files import atomic_write
+from ..train import Model, storage
+from ..train.weights import card_path
+
+FORMATS = ("torchvision",)
+
+
+def loading_code(model: Model, file_name: str) -> str:
+    """Python that defines `model` and `preprocess` without ninefold."""
+    view, load = EvalView(model.size), f"model.load_state_dict(torch.load({file_name!r}, weights_only=True))"
+    if isinstance(model.trunk, ResNet):
+        build = [f"model = torchvision.models.{model.name}()", load, "model.fc = torch.nn.Identity()"]
+    else:
+        build = [
+            f"shape = {SmallTrunk.shape}",
+            "blocks = [torchvision.ops.Conv2dNormActivation(a, b, stride=s) for a, b, s in shape]",
+            "model = torch.nn.Sequential()",
+            "model.features = torch.nn.Sequential(*blocks, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())",
+            load,
+        ]
+    steps = f"T.Resize({view.resize}), T.CenterCrop({view.size}), T.ToTensor(), T.Normalize({MEAN}, {STD})"
+    imports = "import torch, torchvision, torchvision.transforms as T"
+    return "\n".join([imports, *build, "model.eval()", f"preprocess = T.Compose([{steps}])"])
+
+
+def export(model: Model, out: Path, format: str = "torchvision") -> Path:
+    """Writes the weights to `out` and the card beside them. Returns the card's path."""
+    if format not in FORMATS:
+        raise NinefoldError(f"There is no export format {format!r}. Choose from {', '.join(FORMATS)}.")
+    weights = {key: value.contiguous() for key, value in model.trunk.state_dict().items()}
+    if isinstance(model.trunk, ResNet):
+        # An untrained classifier, so that the stock model loads the file strictly.
+        weights |= {"fc.weight": torch.zeros(1000, model.trunk.width), "fc.bias": torch.zeros(1000)}
+    card = {
+        "trunk": model.name,
+        "features": model.trunk.width,
+        "preprocessing": {
+            "channels": "RGB",
+            "exif_orientation": "applied",
+            "resize_shorter_side": EvalView(model.size).resize,
+            "interpolation": "bilinear",
+            "antialias": True,
+            "crop": model.size,
+            "range": [0, 1],
+            "mean": MEAN,
+            "std": STD,
+        },
+        "load": loading_code(model, out.name).splitlines(),
+        "step": model.step,
+        "recipe": {
+            key: value for key, value in model.recipe.items() if key != "model.init"
+        },  # that one is a path
+    }
+    storage.save(weights, out)
+    with atomic_write(card_path(out)) as file:
+        file.write(json.dumps(card, indent=2).encode() + b"\n")
+    return card_path(out)

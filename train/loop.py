@@ -1,0 +1,100 @@
+"""The training loop. It does not know which method it runs."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..models import Trunk
+from ..pipelines.trace import span
+from ..shards import Dataset, Progress
+from .meter import Meter
+from .ranks import Ranks
+from .recipe import Recipe
+from .run import Metrics, Run
+from .setup import build_loader, build_step
+from .step import learning_rate
+from .stop import StopSignal
+
+log = logging.getLogger("ninefold")
+
+Monitor = Callable[[Trunk], dict[str, float]]  # called on every rank; it must leave the trunk as it was
+Logger = Callable[[Metrics], None]  # called on the first rank with each line of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Result:
+    step: int  # steps done
+    signal: int = 0  # what stopped the run early
+
+
+def pretrain(
+    recipe: Recipe,
+    dataset: Dataset,
+    out: str | Path,
+    ranks: Ranks,
+    *,
+    monitor: Monitor | None = None,
+    loggers: Sequence[Logger] = (),
+    progress: Progress | None = None,
+) -> Result:
+    """Trains into the run folder `out`, from its newest checkpoint if it has one."""
+    with ranks.together():
+        loader = build_loader(recipe, dataset, ranks, progress)
+    with loader, Run(Path(out), recipe, loader, ranks) as run, StopSignal(ranks) as stop:
+        step = build_step(recipe, loader, ranks, init=not run.start)
+        run.restore(step)
+        per_epoch, done, signal = len(loader), run.start, 0
+        total = recipe.epochs * per_epoch
+        last = total if recipe.max_steps is None else min(recipe.max_steps, total)
+        log.info(
+            "%s samples: %s steps an epoch, which leave out %d at random. Training on %d x %s.",
+            f"{len(dataset):,}", f"{per_epoch:,}", loader.order.dropped, ranks.size, ranks.device.type,
+        )  # fmt: skip
+
+        def score() -> dict[str, float]:
+            ranks.copy_from_first(list(step.method.trunk.buffers()))  # running statistics differ by rank
+            return monitor(step.method.trunk) if monitor else {}
+
+        def record(metrics: Metrics) -> None:
+            metrics = {"step": done, "epoch": done / per_epoch} | metrics
+            run.log(metrics)
+            for logger in loggers if ranks.first else ():
+                logger(metrics)
+
+        def epoch_due(every: int) -> bool:
+            return done == total or (every > 0 and done % (every * per_epoch) == 0)
+
+        untrained = {}
+        if not done:
+            step.method.prepare(loader, ranks, recipe.micro_batch, pretrained=bool(recipe.model.init))
+            untrained = {f"{name}_untrained": value for name, value in score().items()}
+
+        meter = Meter(step)
+        with closing(loader.batches(done, last)) as batches:
+            for batch in meter.timed(batches):
+                lr = learning_rate(recipe, done, per_epoch)
+                with span("step"):
+                    step(batch, done, lr)
+                done += 1
+
+                signal = stop.agreed() if done < last else 0
+                score_due = monitor and not signal and (done == last or epoch_due(recipe.knn_every))
+                checkpoint_due = signal or done == last or done % recipe.checkpoint_every == 0
+                snapshot_due = epoch_due(recipe.snapshot_every)
+                if checkpoint_due or snapshot_due or score_due or done % recipe.log_every == 0:
+                    metrics = meter.read(done) | {"lr": lr} | untrained
+                    untrained = {}
+                    with meter.paused():
+                        metrics |= score() if score_due else {}
+                    record(metrics)
+                if snapshot_due:
+                    run.snapshot(step, done)
+                if checkpoint_due:
+                    run.checkpoint(step, done)
+                if progress:
+                    progress("Training", done, last)
+                if signal:
+                    break
+    return Result(done, signal)

@@ -1,0 +1,160 @@
+"""The processes of one job, and the few things that they say to each other."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..pipelines import pick_device
+from ..shards import NinefoldError
+from ..shards.machine import usable_cores
+
+T = TypeVar("T")
+
+# Start-up may wait for another rank to index, pack or fetch a whole data set.
+START_TIMEOUT = timedelta(hours=24)
+# What torch's messages say when a collective fails because its peer has gone or hangs.
+_LOST = (
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "Timed out waiting",
+    "Broken pipe",
+    "Socket closed",
+)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """With one process, which is the default, every method returns at once."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # for device tensors: NCCL on GPUs, gloo on CPUs
+    host: Any = None  # gloo, for what must not wait for the device
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, part: Tensor) -> Tensor:
+        """Every rank's equally shaped device tensor, joined along the first axis."""
+        if self.size == 1:
+            return part
+        whole = part.new_empty((self.size * len(part), *part.shape[1:]))
+        dist.all_gather(list(whole.chunk(self.size)), part.contiguous(), self.group)
+        return whole
+
+    def gather_rows(self, ids: Tensor, embeddings: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Every rank's ids (B,), float32 embeddings (B, D) and flags (B,), in one collective."""
+        if self.size == 1:
+            return ids, embeddings, flags
+        whole = self.gather(
+            torch.cat([ids[:, None].int(), flags[:, None].int(), embeddings.view(torch.int32)], 1)
+        )
+        return whole[:, 0].long(), whole[:, 2:].contiguous().view(torch.float32), whole[:, 1].bool()
+
+    def sum(self, part: Tensor) -> Tensor:
+        return self.gather(part[None]).sum(0)
+
+    def exchange(self, mine: T) -> list[T]:
+        """Every rank's Python value, through the host."""
+        everyone = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, mine, group=self.host)
+        return everyone
+
+    def collect(self, mine: T) -> list[T]:
+        """Every rank's Python value on the first rank, and nothing on the others."""
+        everyone = [mine] * self.size if self.first else []
+        if self.size > 1:
+            dist.gather_object(mine, everyone or None, dst=0, group=self.host)
+        return everyone
+
+    def copy_from_first(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else []:
+            dist.broadcast(tensor, 0, self.group)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Waits for all ranks at its end, however long, and there raises any rank's `NinefoldError` on all."""
+        failure = None
+        try:
+            yield
+        except NinefoldError as error:
+            failure = error
+        messages = [failure and str(failure)] * self.size
+        if self.size > 1:
+            dist.all_gather_object(
+                messages, messages[0]
+            )  # on the default group, which has start-up's timeout
+        if failure:
+            raise failure
+        if message := next(filter(None, messages), None):
+            raise NinefoldError(message)
+
+
+def _launch() -> tuple[int, int, int]:
+    """Rank, world size and local rank, as torchrun or srun gave them."""
+    env = os.environ
+    if "WORLD_SIZE" in env and "RANK" in env:
+        return int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
+    # Only srun sets the step's count: a batch script has SLURM_NTASKS too, but is one process.
+    if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        env.setdefault("MASTER_ADDR", _first_node(env["SLURM_STEP_NODELIST"]))
+        env.setdefault(
+            "MASTER_PORT", str(20000 + (int(env["SLURM_JOB_ID"]) * 16 + int(env["SLURM_STEP_ID"])) % 10000)
+        )
+        return int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"])
+    return 0, 1, 0
+
+
+def _first_node(nodes: str) -> str:
+    """ "gpu[07-09,12],big1" -> "gpu07". scontrol would tell, but a container does not have it."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def is_first_process() -> bool:
+    return _launch()[0] == 0
+
+
+@contextmanager
+def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
+    """Joins the job that launched this process, if any. A rank that is silent for `timeout` s ends it."""
+    rank, size, local_rank = _launch()
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    if size > 1 and device_name in ("auto", "cuda") and torch.cuda.is_available():
+        # Slurm may show each task only its own GPU, which is then number 0.
+        bound = "LOCAL_RANK" not in os.environ and torch.cuda.device_count() == 1
+        device_name = f"cuda:{0 if bound else local_rank}"
+    device = pick_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield Ranks(device)
+        return
+
+    # torchrun's store outlives a restart, and the new ranks must not read the old ones' addresses.
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=START_TIMEOUT))
+    store = dist.PrefixStore(f"ninefold/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=START_TIMEOUT)
+    try:
+        limit = timedelta(seconds=timeout)
+        group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=limit)
+        yield Ranks(device, rank, size, group, dist.new_group(backend="gloo", timeout=limit))
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and not any(sign in str(error) for sign in _LOST):
+            raise
+        raise NinefoldError(
+            f"Rank {rank} stops, because another rank has died or has been silent for {timeout:g} s. "
+            f"The same command resumes from the last checkpoint. ({str(error).splitlines()[0][-200:]})"
+        ) from error
+    # Not after a failure: tearing down waits for collectives that will never finish.
+    dist.destroy_process_group()

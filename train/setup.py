@@ -1,0 +1,91 @@
+"""From a recipe to a loader and a step."""
+
+import logging
+from dataclasses import asdict
+
+import psutil
+import torch
+
+from ..models import TRUNKS
+from ..pipelines import Loader, make_loader
+from ..pipelines.check import compare_with_cpu
+from ..shards import Dataset, NinefoldError, Progress
+from .graph import GraphedStep
+from .pirl import Pirl
+from .ranks import Ranks
+from .recipe import Recipe
+from .step import Step, dtype_for
+from .weights import load_model
+
+log = logging.getLogger("ninefold")
+
+
+def build_loader(recipe: Recipe, dataset: Dataset, ranks: Ranks, progress: Progress | None = None) -> Loader:
+    loader = make_loader(
+        dataset,
+        recipe.views,
+        recipe.batch_size,
+        device=ranks.device,
+        dtype=dtype_for(recipe.precision, ranks.device),
+        seed=recipe.seed,
+        rank=ranks.rank,
+        world_size=ranks.size,
+        progress=progress,
+        **asdict(recipe.loader),
+    )
+    if (loader.settings.backend, ranks.device.type) != ("cpu", "cpu"):
+        compare_with_cpu(loader)
+    return loader
+
+
+def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = True) -> Step:
+    """The same initial weights and bank on every rank. `init=False` leaves `model.init` unread."""
+    device, samples = ranks.device, len(loader.dataset)
+    _check(recipe, samples, ranks)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        trunk = TRUNKS[recipe.model.trunk]()
+        method = Pirl(trunk, recipe.method, recipe.views, samples, recipe.seed)
+    if init and recipe.model.init:
+        model = load_model(recipe.model.init)
+        if model.name != recipe.model.trunk:
+            raise NinefoldError(
+                f"model.init holds a {model.name}, but model.trunk is {recipe.model.trunk}. Set model.trunk={model.name}."
+            )
+        trunk.load_state_dict(model.trunk.state_dict())
+    if recipe.model.sync_batch_norm and ranks.size > 1:
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(method.network, ranks.group)
+    method.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    method.memory.to(device)
+    return (
+        GraphedStep(method, recipe, ranks, loader.busy) if recipe.cuda_graph else Step(method, recipe, ranks)
+    )
+
+
+def batch_norm_group(recipe: Recipe, ranks: int) -> int:
+    """The most images that share batch statistics."""
+    mine = recipe.batch_size // ranks
+    return -(-mine // -(-mine // recipe.micro_batch)) * (ranks if recipe.model.sync_batch_norm else 1)
+
+
+def _check(recipe: Recipe, samples: int, ranks: Ranks) -> None:
+    on_gpu = ranks.device.type == "cuda"
+    if recipe.cuda_graph and (not on_gpu or ranks.size > 1):
+        raise NinefoldError("cuda_graph needs a single GPU. Set cuda_graph=false.")
+    if recipe.model.sync_batch_norm and not on_gpu and ranks.size > 1:
+        raise NinefoldError("torch synchronises batch norm only on GPUs. Set model.sync_batch_norm=false.")
+    mine = recipe.batch_size // ranks.size
+    if mine // -(-mine // recipe.micro_batch) < 2:
+        raise NinefoldError(
+            f"{mine} images a rank in micro-batches of {recipe.micro_batch} leave one image by itself, and batch "
+            "norm needs 2. Raise batch_size or micro_batch."
+        )
+    # A GPU keeps half its memory for the step. On a CPU the other half goes to the checkpoint's copy.
+    size = samples * recipe.method.embedding * 4
+    free = torch.cuda.mem_get_info(ranks.device)[0] if on_gpu else psutil.virtual_memory().available
+    if size > free / 2:
+        raise NinefoldError(
+            f"The bank of {samples:,} rows takes {size / 1e9:.1f} GB on every rank, which is over half of the "
+            f"{free / 1e9:.1f} GB free on {ranks.device}. Lower method.embedding, or use fewer samples "
+            "(`ninefold shards build --sample N`)."
+        )

@@ -1,0 +1,113 @@
+"""One optimiser step, from a batch on the device to an updated bank, without a word to the host."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..pipelines import Batch
+from ..shards.machine import cache_dir
+from .method import Method, Outcome
+from .ranks import Ranks
+from .recipe import Precision, Recipe
+
+
+def dtype_for(precision: Precision, device: torch.device) -> torch.dtype:
+    """bfloat16 only where it is native: emulated, it is slower than float32."""
+    if precision == "auto" and device.type == "cuda":
+        precision = "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    elif precision == "auto":
+        precision = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
+    """For step number `step`, from 0: a linear warm-up, then a cosine over the rest of `epochs`."""
+    settings = recipe.optimizer
+    peak, warmup = settings.lr * recipe.batch_size / 256, round(settings.warmup_epochs * steps_per_epoch)
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    cosine = (1 + math.cos(math.pi * (step - warmup) / max(recipe.epochs * steps_per_epoch - warmup, 1))) / 2
+    return peak * (settings.final_lr + (1 - settings.final_lr) * cosine)
+
+
+class Step:
+    def __init__(self, method: Method, recipe: Recipe, ranks: Ranks) -> None:
+        self.method, self.recipe, self.ranks = method, recipe, ranks
+        device, settings = ranks.device, recipe.optimizer
+        self.bf16 = dtype_for(recipe.precision, device) == torch.bfloat16
+        # Everything that changes from step to step is a tensor that stays in place, as a CUDA graph needs.
+        self.number = torch.zeros((), dtype=torch.int64, device=device)
+        self.lr = torch.zeros((), device=device)
+        self.totals = torch.zeros(
+            5, dtype=torch.float64, device=device
+        )  # loss, counted, valid, spread, steps
+
+        self.parameters = list(method.network.parameters())
+        groups = [
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1]},
+        ]
+        self.optimizer = torch.optim.SGD(groups, self.lr, settings.momentum, fused=device.type != "meta")
+        # Made now, and not by the first step, so that every step is the same program.
+        self.momenta = {name: torch.zeros_like(p) for name, p in method.network.named_parameters()}
+        for parameter, momentum in zip(self.parameters, self.momenta.values(), strict=True):
+            self.optimizer.state[parameter]["momentum_buffer"] = momentum
+
+        network: nn.Module = method.network
+        if ranks.size > 1:
+            network = DistributedDataParallel(
+                network, process_group=ranks.group, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        self._no_sync = network.no_sync if isinstance(network, DistributedDataParallel) else nullcontext
+        self._network: Callable[..., object] = network
+        self._loss: Callable[..., Outcome] = method.loss
+        if device.type == "cuda":
+            torch.backends.cudnn.benchmark = True
+        if device.type == "cuda" if recipe.compile is None else recipe.compile:
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "inductor"))
+            self._network, self._loss = (torch.compile(f, dynamic=False) for f in (network, method.loss))
+
+    def __call__(self, batch: Batch, number: int, lr: float) -> None:
+        self.number.fill_(number)
+        self.lr.fill_(lr)
+        self.run(batch)
+
+    def run(self, batch: Batch) -> None:
+        self.optimizer.zero_grad()
+        parts, outcomes = batch.split(self.recipe.micro_batch), []
+        for part in parts:
+            with nullcontext() if part is parts[-1] else self._no_sync():
+                with torch.autocast(
+                    "cuda" if batch.ids.is_cuda else "cpu", torch.bfloat16, enabled=self.bf16
+                ):
+                    outputs = self._network(part.views)
+                outcome = self._loss(outputs, part, self.number)
+                (outcome.losses.sum() / len(batch)).backward()
+            outcomes.append(outcome)
+        self.optimizer.step()
+
+        # After the last micro-batch, so that all of them score against the bank as it was.
+        with torch.no_grad():
+            counted = torch.cat([outcome.counted for outcome in outcomes])
+            ids, embeddings, everyone = self.ranks.gather_rows(
+                batch.ids, torch.cat([o.embeddings for o in outcomes]), counted
+            )
+            self.method.remember(ids, embeddings, everyone)
+            loss = torch.cat([outcome.losses for outcome in outcomes]).sum()
+            spread = embeddings.var(0).sum().sqrt()  # 1 for unrelated unit vectors, 0 for equal ones
+            sums = loss, counted.sum(), batch.valid.sum(), spread, torch.ones_like(loss)
+            self.totals += torch.stack([value.double() for value in sums])
+
+    def state(self) -> list[Tensor]:
+        """Every tensor that a step changes."""
+        modules = self.method.network, self.method.memory
+        return [
+            *(x for module in modules for x in module.state_dict().values()),
+            *self.momenta.values(),
+            self.totals,
+        ]

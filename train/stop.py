@@ -1,0 +1,51 @@
+"""Stopping on a signal, at the same step on every rank."""
+
+import signal
+import threading
+from collections import deque
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .ranks import Ranks
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopSignal:
+    """While entered, the signals only ask for a stop. A second Ctrl-C stops at once."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._received = ranks, 0
+        self._votes: deque[tuple[Any, torch.Tensor]] = deque()
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> "StopSignal":
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        for work, _vote in self._votes if kind is None else []:
+            work.wait()
+
+    def _receive(self, number: int, _frame: object) -> None:
+        if number == self._received == signal.SIGINT and self._ranks.size == 1:
+            raise KeyboardInterrupt
+        self._received = number
+
+    def agreed(self) -> int:
+        """The signal to stop for, or 0. Every rank calls it once a step and gets the same answer."""
+        if self._ranks.size == 1:
+            return self._received
+        # A vote is counted one step after it is cast, by when it has arrived, and it never touches the device.
+        vote = torch.tensor([self._received])
+        self._votes.append((dist.all_reduce(vote, dist.ReduceOp.MAX, self._ranks.host, async_op=True), vote))
+        if len(self._votes) < 2:
+            return 0
+        work, result = self._votes.popleft()
+        work.wait()
+        return int(result)

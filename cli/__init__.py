@@ -1,0 +1,41 @@
+"""The `ninefold` command: arguments, progress and tables. Each command imports torch only when it runs."""
+
+import logging
+import sys
+
+import typer
+
+from ..shards.errors import NinefoldError
+from . import demo, evaluate, inspect, shards, train
+from .console import err
+
+app = typer.Typer(
+    help="Pretrain image models without labels, at the speed of the accelerator.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(shards.app, name="shards")
+for command in (
+    demo.demo, inspect.doctor, inspect.recipes, inspect.preview, train.pretrain,
+    evaluate.evaluate, evaluate.embed, evaluate.export,
+):  # fmt: skip
+    app.command()(command)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        err.print(("Warning: " if warning else "") + record.getMessage(), style="yellow" if warning else None)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log = logging.getLogger("ninefold")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="ninefold")
+    except (NinefoldError, OSError) as error:
+        err.print(f"Error: {error}", style="red")
+        sys.exit(1)

@@ -17,15 +17,16 @@ def print_json(result: object) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a `(what, done, total)` callable that draws one bar for each `what` on a terminal."""
+def progress_bar() -> Iterator[Callable[..., None]]:
+    """Gives a `(what, done, total, note="")` callable that draws one bar for each `what` on a terminal."""
     from rich import progress
 
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
+        progress.BarColumn(bar_width=20),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[note]}", markup=False),
         console=err,
         transient=True,
         disable=not err.is_terminal,
@@ -33,10 +34,12 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     )
     tasks: dict[str, progress.TaskID] = {}
 
-    def update(what: str, done: int, total: int) -> None:
+    def update(what: str, done: int, total: int, note: str = "") -> None:
         if what not in tasks:
-            tasks[what] = bars.add_task(what)
-        bars.update(tasks[what], completed=done, total=total or None)
+            tasks[what] = bars.add_task(what, note=note)
+        bars.update(tasks[what], completed=done, total=total or None, note=note)
+        if done == total:
+            bars.remove_task(tasks.pop(what))
 
     with bars:
         yield update

@@ -1,0 +1,94 @@
+"""`ninefold evaluate`, `embed` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..shards.errors import NinefoldError
+from .console import err, out, print_json, progress_bar
+from .options import Data, Json, Layer, ModelName, Overrides, joined
+
+
+def evaluate(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="knn")],
+    model: ModelName,
+    train: Data,
+    val: Data,
+    layer: Layer = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Score a trunk on labelled images."""
+    if task != "knn":
+        raise NinefoldError(f"There is no task {task!r}. Choose from: knn.")
+    from ..evaluate import KnnSettings, knn
+    from ..shards import open_dataset
+    from ..train import load_model
+    from ..train.config import settings_from
+
+    loaded = load_model(model)
+    settings = settings_from(KnnSettings, {"size": loaded.size}, overrides or ())
+    with progress_bar() as bar:
+        gallery, queries = open_dataset(train, progress=bar), open_dataset(val, progress=bar)
+        with joined(settings.device) as ranks:
+            score = knn(loaded.trunk, gallery, queries, settings, ranks, layer=layer, progress=bar)
+    if ranks.first and as_json:
+        print_json(
+            {
+                "task": task,
+                "trunk": loaded.name,
+                "layer": layer or loaded.trunk.layers[-1],
+                "size": settings.size,
+            }
+            | score
+        )
+    elif ranks.first:
+        out.print(f"k-NN top-1 {score['top1']:.1f}%, top-5 {score['top5']:.1f}%")
+        out.print(
+            f"{score['val_samples']:,} images scored against {score['train_samples']:,}; "
+            f"{score['unlabelled']:,} unlabelled and {score['bad']:,} bad left out."
+        )
+
+
+def embed(
+    model: ModelName,
+    data: Data,
+    file: Annotated[
+        Path, typer.Option("--out", metavar="FILE", help="An .npz of keys, features, labels and valid.")
+    ],
+    layer: Layer = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write one row of features for each image."""
+    from ..evaluate import FeatureSettings, extract, save_features
+    from ..shards import open_dataset
+    from ..train import load_model
+    from ..train.config import settings_from
+
+    loaded = load_model(model)
+    settings = settings_from(FeatureSettings, {"size": loaded.size}, overrides or ())
+    with progress_bar() as bar:
+        dataset = open_dataset(data, progress=bar)
+        with joined(settings.device) as ranks:
+            features = extract(loaded.trunk, dataset, settings, ranks, layer=layer, progress=bar)
+            save_features(features, dataset, ranks, file)
+    if ranks.first:
+        err.print(f"Wrote {len(dataset):,} rows of {features.values.shape[1]:,} features to {file}")
+
+
+def export(
+    model: ModelName,
+    file: Annotated[
+        Path, typer.Option("--out", metavar="FILE", help="The weights. Their card goes to FILE.json.")
+    ],
+    format: Annotated[str, typer.Option(help="torchvision")] = "torchvision",
+) -> None:
+    """Write a trunk that loads without ninefold."""
+    from ..evaluate.export import export, loading_code
+    from ..train import load_model
+
+    loaded = load_model(model)
+    card = export(loaded, file, format)
+    err.print(f"Wrote {file} and {card}. To use it:\n")
+    out.print(loading_code(loaded, str(file)))

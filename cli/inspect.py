@@ -1,0 +1,92 @@
+"""`ninefold doctor`, `recipes` and `preview`."""
+
+import platform
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..shards.errors import NinefoldError
+from .console import err, out, print_json, progress_bar
+from .options import Data, Json, Overrides, RecipeName
+
+
+def doctor(as_json: Json = False) -> None:
+    """Decode and render a batch on every backend, and explain any that cannot run."""
+    import torch
+
+    from ..pipelines import pick_device
+    from ..pipelines.doctor import examine
+    from ..shards.machine import cache_dir, usable_cores
+    from ..train.step import dtype_for
+
+    device = pick_device()
+    no_gpu = "no GPU is visible to torch" if torch.version.cuda else "this build of torch has no CUDA"
+    machine = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({no_gpu})",
+        "precision": str(dtype_for("auto", device)).removeprefix("torch."),
+        "cores": usable_cores(),
+        "cache": str(cache_dir()),
+    }
+    with err.status("Trying each backend"):
+        findings = list(examine(device))
+    if as_json:
+        print_json(
+            machine
+            | {
+                "backends": {
+                    found.backend: {"status": found.status, "detail": found.detail} for found in findings
+                }
+            }
+        )
+    else:
+        out.print("\n".join(f"{name:10} {value}" for name, value in machine.items()) + "\n")
+        for found in findings:
+            out.print(
+                f"{found.backend:5} {found.status:12} {found.detail}",
+                style={"ok": "green", "broken": "red"}.get(found.status),
+            )
+    if any(found.status == "broken" for found in findings):
+        raise typer.Exit(1)
+
+
+def recipes(
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="Print every setting of this one.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """List the built-in recipes, or print one in full."""
+    from ..train.config import built_in_recipes, load_recipe, to_toml
+
+    if recipe:
+        out.print(to_toml(load_recipe(recipe, overrides or ())), end="")
+    for name, text in ({} if recipe else built_in_recipes()).items():
+        out.print(f"{name:16} {text.splitlines()[0].removeprefix('# ')}")
+
+
+def preview(
+    recipe: RecipeName,
+    data: Data,
+    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="A .png or .jpg.")],
+    count: Annotated[int, typer.Option(min=1, max=256, help="How many images.")] = 8,
+    overrides: Overrides = None,
+) -> None:
+    """Draw some images beside the views that a recipe makes of them."""
+    if not (kind := {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}.get(file.suffix.lower())):
+        raise NinefoldError(f"--out is {file}, but must end in .png or .jpg.")
+    from ..pipelines import make_loader
+    from ..pipelines.preview import contact_sheet
+    from ..shards.files import atomic_write
+    from ..train import load_recipe
+
+    chosen = load_recipe(recipe, overrides or ())
+    options = asdict(chosen.loader) | {"device": chosen.device, "seed": chosen.seed, "drop_last": False}
+    with progress_bar() as bar, make_loader(data, chosen.views, count, progress=bar, **options) as loader:
+        sheet = contact_sheet(loader, count)
+    with atomic_write(file) as target:
+        sheet.save(target, kind)
+    err.print(f"Wrote {file}")

@@ -1,0 +1,37 @@
+"""Arguments that several commands take."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from ..train import Ranks
+
+_DATA = "A folder of shards or of images, a tar, a brace pattern or a URL. Repeat it to join several."
+
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A name from `ninefold recipes`, or a TOML file.")
+]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, RUN@EPOCH, a weights file or random:TRUNK.")
+]
+Data = Annotated[list[str], typer.Option(metavar="DATA", help=_DATA)]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting.")
+]
+Layer = Annotated[str | None, typer.Option("--layer", help="The trunk's layer to pool. Default: the last.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@contextmanager
+def joined(device: str, timeout: float = 600) -> Iterator["Ranks"]:
+    """Joins the job. Only the first rank talks; any rank may warn."""
+    from ..train import join
+
+    with join(device, timeout) as ranks:
+        if not ranks.first:
+            logging.getLogger("ninefold").setLevel(logging.WARNING)
+        yield ranks

@@ -19,7 +19,7 @@ END = bytes(2 * BLOCK)
 OWNER = "ninefold"  # marks members whose names we escaped, even in a shard copied away from its manifest
 _ZEROS = bytes(BLOCK)
 _MAX_PADDING = 16 << 20  # more zeros than any blocking factor gives: a download that never filled its file
-_FIELDS = struct.Struct("100s24x12s12x8sc100s6s2x9s71x155s")
+_FIELDS = struct.Struct("100s24x12s12x8sc100s6s2x9s71x155s12x")
 _OWNER_FIELD = OWNER.encode() + b"\0"
 
 

@@ -7,4 +7,14 @@ from .images import Kind
 from .locate import Data, open_dataset
 from .work import Progress
 
-__all__ = ["BadImage", "Data", "Dataset", "Kind", "NinefoldError", "Progress", "ShardError", "build", "open_dataset"]
+__all__ = [
+    "BadImage",
+    "Data",
+    "Dataset",
+    "Kind",
+    "NinefoldError",
+    "Progress",
+    "ShardError",
+    "build",
+    "open_dataset",
+]

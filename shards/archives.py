@@ -1,7 +1,7 @@
 """The images in zip and tar archives, and in archives within them.
 
-Members are read where they lie. Only an archive that is compressed as a whole is first unpacked, to one scratch
-file with a name of ours, so no member's name ever decides where something is written.
+Members are read where they lie. Only an archive that is compressed as a whole is first unpacked, to one
+scratch file with a name of ours, so no member's name ever decides where something is written.
 """
 
 import zipfile
@@ -28,7 +28,9 @@ class Container(NamedTuple):
     def inner(self, name: str) -> "Container":
         label, prefix = f"{self.label}: {printable(name)}", f"{self.prefix}{archive_stem(name)}/"
         if self.depth == MAX_NESTING:
-            raise ShardError(f"{label} is more than {MAX_NESTING} archives deep. Unpack the outer ones first.")
+            raise ShardError(
+                f"{label} is more than {MAX_NESTING} archives deep. Unpack the outer ones first."
+            )
         return Container(self.path, label, prefix, self.version, self.depth + 1)
 
 
@@ -98,7 +100,9 @@ def _read_zip(listing: Listing, archive: Container, info: zipfile.ZipInfo, size:
 
 
 def _damaged(label: str, error: Exception) -> ShardError:
-    return ShardError(f"{label} cannot be unzipped ({printable(str(error))}). Copy it again, or unzip it first.")
+    return ShardError(
+        f"{label} cannot be unzipped ({printable(str(error))}). Copy it again, or unzip it first."
+    )
 
 
 def _list_zip(archive: Container, listing: Listing) -> None:

@@ -14,7 +14,6 @@ import xxhash
 
 from . import index, manifest, sources, storage, tar
 from .classes import ordered
-from .labelling import class_folders
 from .dataset import Dataset
 from .errors import ShardError
 from .files import atomic_write, lock
@@ -22,6 +21,7 @@ from .grouping import Sample
 from .images import TOO_MANY_BYTES, Kind, shrink
 from .index import ShardIndex
 from .indexer import INDEX_NAME, LOCK_NAME, ShardSet, ensure_index, is_untouched
+from .labelling import class_folders
 from .labels import read_names
 from .limits import MAX_IMAGE_BYTES
 from .listing import Item, Listing
@@ -73,8 +73,10 @@ def build(
     folder.mkdir(parents=True, exist_ok=True)
     with lock(folder / LOCK_NAME):
         earlier = _earlier_build(folder, origin, overwrite)
-        intact = earlier and earlier.complete and not overwrite and is_untouched(folder, earlier.shards)
-        # An archive's stamp stands for all its members, which saves fetching it to learn that nothing changed.
+        intact = (
+            earlier and earlier.complete and not overwrite and is_untouched(built_shards(folder, earlier))
+        )
+        # An archive's stamp stands for all its members, so an unchanged one is not fetched again.
         one_file = not (table or Path(source).is_dir() or sources.is_table(source))
         plan = digest_of([*settings, storage.stamp(source)]) if one_file else ""
         if not (earlier and intact and earlier.plan == plan):
@@ -85,7 +87,9 @@ def build(
             _select(listing, sample, seed)
             plan = plan or _digest_items(listing, settings)
             if not (earlier and intact and earlier.plan == plan):
-                started = Manifest(complete=False, source=origin, plan=plan, shards=earlier.shards if earlier else [])
+                started = Manifest(
+                    complete=False, source=origin, plan=plan, shards=earlier.shards if earlier else []
+                )
                 _pack(listing, folder, started, max_side, shard_samples, threads, progress)
             listing.reader.close()
             shutil.rmtree(folder / WORK_FOLDER, ignore_errors=True)
@@ -95,8 +99,12 @@ def build(
 
 def built_shards(folder: Path, built: Manifest | None) -> ShardSet:
     if not built or not built.complete:
-        raise ShardError(f"The build in {folder} did not finish. Run the same `ninefold shards build` to resume it.")
-    return ShardSet(str(folder), [str(folder / name) for name in built.shards], True, built.classes, built.passed_over)
+        raise ShardError(
+            f"The build in {folder} did not finish. Run the same `ninefold shards build` to resume it."
+        )
+    return ShardSet(
+        str(folder), [str(folder / name) for name in built.shards], True, built.classes, built.passed_over
+    )
 
 
 def _class_names(classes: Location | Sequence[str] | None) -> list[str]:
@@ -109,7 +117,9 @@ def _class_names(classes: Location | Sequence[str] | None) -> list[str]:
     else:
         names = built.classes if (built := manifest.read(path)) else ordered(class_folders(path))
     if not names:
-        raise ShardError(f"{path} names no classes. Give a file with one name to a line, or the training shards.")
+        raise ShardError(
+            f"{path} names no classes. Give a file with one name to a line, or the training shards."
+        )
     return names
 
 
@@ -127,10 +137,16 @@ def _earlier_build(folder: Path, origin: str, overwrite: bool) -> Manifest | Non
     """Refuses a folder in which we would replace, or mix with, anything that we did not write."""
     earlier = manifest.read(folder)
     ours = set(earlier.shards if earlier else ())
-    if foreign := sorted(p.name for p in folder.iterdir() if is_tar(p.name) and p.name not in ours and not is_stray(p.name)):
-        raise ShardError(f"{folder} already holds {some(foreign)}, which this build did not write. Name an empty folder.")
+    if foreign := sorted(
+        p.name for p in folder.iterdir() if is_tar(p.name) and p.name not in ours and not is_stray(p.name)
+    ):
+        raise ShardError(
+            f"{folder} already holds {some(foreign)}, which this build did not write. Name an empty folder."
+        )
     if earlier and earlier.source != origin and not overwrite:
-        raise ShardError(f"{folder} holds shards of another source. Name another folder, or replace them with --overwrite.")
+        raise ShardError(
+            f"{folder} holds shards of another source. Name another folder, or replace them with --overwrite."
+        )
     index.load(folder / INDEX_NAME)  # raises if a file of the user's has that name
     return earlier
 
@@ -145,7 +161,7 @@ def _select(listing: Listing, sample: int | None, seed: int) -> None:
     if sample is not None and sample > len(items):
         raise ShardError(f"--sample is {sample:,}, but the source has only {len(items):,} images.")
     if sample is not None:
-        # A hash and not a generator: the choice outlives library versions, and a larger sample holds a smaller.
+        # By hash, so that the choice outlives library versions and a larger sample holds a smaller.
         def draw(place: int) -> int:
             return xxhash.xxh3_64_intdigest(to_bytes(f"{seed}/{items[place].name}"))
 
@@ -153,7 +169,7 @@ def _select(listing: Listing, sample: int | None, seed: int) -> None:
     listing.items = items
 
 
-def _digest_items(listing: Listing, settings: list[object]) -> str:
+def _digest_items(listing: Listing, settings: Sequence[object]) -> str:
     digest = xxhash.xxh3_128(to_bytes(digest_of([*settings, listing.classes])))
     for name, size, version, _, _, label in listing.items:
         digest.update(to_bytes(f"{name}\0{size}\0{version}\0{label}\0"))
@@ -178,7 +194,9 @@ def _pack(
     threads: int | None,
     progress: Progress | None,
 ) -> None:
-    parts = {f"shard-{n:06d}.tar": items for n, items in enumerate(_cut_into_shards(listing.items, shard_samples))}
+    parts = {
+        f"shard-{n:06d}.tar": items for n, items in enumerate(_cut_into_shards(listing.items, shard_samples))
+    }
     replaced = started.shards
     started.shards = sorted({*replaced, *parts})
     manifest.write(folder, started)
@@ -202,12 +220,18 @@ def _pack(
     for name in parts:
         (staging / name).replace(folder / name)
     index.save(folder / INDEX_NAME, shards)
-    finished = {"shards": list(parts), "classes": listing.classes, "passed_over": dict(sorted(listing.passed_over.items()))}
+    finished = {
+        "shards": list(parts),
+        "classes": listing.classes,
+        "passed_over": dict(sorted(listing.passed_over.items())),
+    }
     manifest.write(folder, msgspec.structs.replace(started, complete=True, **finished))
     _report(listing, shards)
 
 
-def _write_shard(path: Path, items: list[Item], max_side: int | None, tally: Tally, stopped: threading.Event) -> ShardIndex:
+def _write_shard(
+    path: Path, items: list[Item], max_side: int | None, tally: Tally, stopped: threading.Event
+) -> ShardIndex:
     """Indexes the images while they are in memory, which saves reading the shard back."""
     samples = []
     at = 0
@@ -246,7 +270,9 @@ def _suffix(own: str, data: bytes) -> str:
 
 def _report(listing: Listing, shards: list[ShardIndex]) -> None:
     if listing.passed_over:
-        log.warning("Passed over %s.", some((f"{n:,} {what}" for what, n in listing.passed_over.most_common()), 8))
+        log.warning(
+            "Passed over %s.", some((f"{n:,} {what}" for what, n in listing.passed_over.most_common()), 8)
+        )
     bad = []
     for shard in shards:
         rows = (shard.columns["kind"] == Kind.BAD).nonzero()[0]

@@ -27,7 +27,7 @@ def folder_classes(folders: Iterable[str]) -> dict[str, str | None]:
 
 
 def ordered(names: Iterable[str]) -> list[str]:
-    """Class names by number: sorted as in ImageFolder, or by value when all are numbers, so "10" follows "9"."""
+    """Class names by number: sorted as in ImageFolder, or by value when all are numbers."""
     found = sorted(set(names))
     return sorted(found, key=float) if all(name.isascii() and name.isdigit() for name in found) else found
 
@@ -42,7 +42,9 @@ def number_labels(
     names: list[Sequence[str | None]] = []
     for shard, table in zip(shards, tables, strict=True):
         own = shard.entry.names
-        names.append({"numbers": table, "names": own}.get(shard.entry.labels, [by_folder.get(n) for n in own]))
+        names.append(
+            {"numbers": table, "names": own}.get(shard.entry.labels, [by_folder.get(n) for n in own])
+        )
     if all(s.entry.labels == "numbers" and t == tables[0] for s, t in zip(shards, tables, strict=True)):
         return tables[0], stored
     if not (by_folder or any(tables) or any(shard.entry.labels == "names" for shard in shards)):

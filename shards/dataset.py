@@ -42,8 +42,8 @@ class Dataset:
         self.classes, self.labels = number_labels(shards, tables, column("label"))
         self.passed_over: Counter[str] = Counter()
         """Files and members that are not samples, by reason."""
-        for counted in (*(found for found, _ in parts), *self.shards):
-            self.passed_over.update(counted.passed_over)
+        for counts in [found.passed_over for found, _ in parts] + [e.passed_over for e in self.shards]:
+            self.passed_over.update(counts)
         self._offsets, self._notes = column("offset"), column("note")
         self._keys_of = lru_cache(16)(lambda shard: shards[shard].keys())
         self._paths = self._local_paths(progress)
@@ -68,12 +68,12 @@ class Dataset:
         sizes = (self.sizes[rows] * (self.kinds[rows] != 0)).tolist()
         offsets, digests = self._offsets[rows].tolist(), self.digests[rows].tolist()
         read, paths = self._reader.read, self._paths
-        images = []
+        images: list[bytes] = []
         for shard, offset, size, digest in zip(shards, offsets, sizes, digests, strict=True):
             data = read(paths[shard], offset, size) if size else b""
             if size and xxh3_64_intdigest(data) != digest:
                 raise ShardError(
-                    f"{storage.shown(self.locations[shard])} has changed or been damaged since it was indexed "
+                    f"{storage.shown(self.locations[shard])} has changed since it was indexed "
                     f"({self.name(rows[len(images)])} holds other bytes). Restore it, or accept the data as "
                     "it is now with: ninefold shards index --rescan DATA"
                 )

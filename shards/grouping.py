@@ -50,7 +50,9 @@ def _read_label(field: str, data: bytes) -> Label:
         found = _decode_metadata(data)
     except msgspec.ValidationError:  # sound JSON that is not an object has no label
         return None
-    return as_label(next((v for v in (found.label, found.cls, found.class_, found.class_id) if v is not None), None))
+    return as_label(
+        next((v for v in (found.label, found.cls, found.class_, found.class_id) if v is not None), None)
+    )
 
 
 class Sample(NamedTuple, Generic[T]):

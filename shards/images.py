@@ -85,7 +85,7 @@ def open_rgb(data: bytes, reduce: int = 1) -> "Image":
 
 
 def shrink(data: bytes, max_side: int) -> bytes:
-    """An upright JPEG whose longer side is `max_side`. Smaller images and bad ones are returned as they are."""
+    """An upright JPEG whose longer side is `max_side`. Smaller images and bad ones stay as they are."""
     _, width, height, _, _ = screen(data)
     longer = max(width, height)
     if longer <= max_side:

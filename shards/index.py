@@ -2,10 +2,11 @@
 
     b"NINEFOLD" | format, u32 | header length, u32 | xxh3-64 of the header, u64 | header | arrays
 
-The header is JSON: a `ShardEntry` for each shard. The arrays follow in the order of `COLUMNS`, one value a sample,
-little-endian, each starting at a multiple of 64 bytes. Last come the keys, compressed shard by shard. The file
-names shards without their folder, so it is good beside any copy of them, local or remote. Readers ignore header
-fields and trailing bytes that they do not know, so both can be added without a new format number.
+The header is JSON: a `ShardEntry` for each shard. The arrays follow in the order of `COLUMNS`, one value a
+sample, little-endian, each starting at a multiple of 64 bytes. Last come the keys, compressed shard by shard.
+The file names shards without their folder, so it is good beside any copy of them, local or remote. Readers
+ignore header fields and trailing bytes that they do not know, so both can be added without a new format
+number.
 """
 
 import mmap
@@ -80,6 +81,14 @@ class Index:
     path: Path
     shards: list[ShardIndex]
     columns: dict[str, np.ndarray]
+
+
+def join(path: Path, shards: list[ShardIndex]) -> Index:
+    """An index in memory alone."""
+    pieces = {
+        name: [np.empty(0, dtype), *(s.columns[name] for s in shards)] for name, dtype in COLUMNS.items()
+    }
+    return Index(path, shards, {name: np.concatenate(arrays) for name, arrays in pieces.items()})
 
 
 def save(path: Path, shards: Sequence[ShardIndex]) -> None:

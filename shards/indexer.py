@@ -41,18 +41,25 @@ class ShardSet:
         return [printable(storage.split(location)[1]) for location in self.locations]
 
 
-def stamps_of(locations: list[str]) -> list[Stamp]:
-    stamps, missing = [], []
-    for location in locations:
+class BrokenShards(ShardError):
+    """All the shards of a set that are missing, cut or changed, so that one run names them all."""
+
+    def __init__(self, message: str, faults: dict[str, str], rest: Index) -> None:
+        super().__init__(message)
+        self.faults, self.rest = faults, rest
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ShardError, self.args  # a worker process must be able to send it to its parent
+
+
+def _stamps(shards: ShardSet) -> dict[str, Stamp | None]:
+    """By name; None for a shard that is not there."""
+    stamps: dict[str, Stamp | None] = {}
+    for name, location in zip(shards.names, shards.locations, strict=True):
         try:
-            stamps.append(storage.stamp(location))
+            stamps[name] = storage.stamp(location)
         except (FileNotFoundError, NotADirectoryError):
-            missing.append(storage.shown(location))
-    if missing:
-        raise ShardError(
-            f"{len(missing):,} of {len(locations):,} shards are missing: {some(missing)}. "
-            "Restore them, or name only those that exist."
-        )
+            stamps[name] = None
     return stamps
 
 
@@ -60,79 +67,101 @@ def ensure_index(
     shards: ShardSet, *, accept_changes: bool = False, rescan: bool = False, progress: Progress | None = None
 ) -> Index:
     """The index of exactly these shards, made or mended if need be."""
-    wanted = dict(zip(shards.names, stamps_of(shards.locations), strict=True))
-    own_name = INDEX_NAME if shards.whole else f"ninefold-{digest_of(wanted)[:12]}.index"
+    wanted = _stamps(shards)
+    name = INDEX_NAME if shards.whole else f"ninefold-{digest_of(wanted)[:12]}.index"
     homes = [] if storage.is_url(shards.folder) else [Path(shards.folder)]
-    if not rescan and homes and _is_current(found := index.load(homes[0] / own_name), wanted) and found:
+    # An index is replaced whole, so one that fits needs no lock.
+    if not rescan and homes and (found := index.load(homes[0] / name)) and _is_current(found, wanted):
         return found
-    writable = bool(homes) and _can_write(homes[0])
-    if not writable:
+    if not (homes and _can_write(homes[0])):
         homes.insert(0, cache_dir() / "indexes" / digest_of([shards.folder]))
         homes[0].mkdir(parents=True, exist_ok=True)
-    path = homes[0] / own_name
+    path = homes[0] / name
     with lock(homes[0] / LOCK_NAME):
-        earlier = [found for home in homes if (found := index.load(home / own_name))]
-        if not rescan and earlier and _is_current(earlier[0], wanted):
-            return earlier[0]
-        known = {s.entry.name: s for found in earlier[:1] for s in found.shards}
-        if not accept_changes and (gone := [name for name in known if name not in wanted]):
-            raise ShardError(f"{some(gone)} went missing from {printable(shards.folder)}. {_fix(shards)}")
-        if not shards.whole:  # the folder's own index saves reading them, and is no evidence of a change
+        earlier = next(filter(None, (index.load(home / name) for home in homes)), None)
+        if not rescan and earlier and _is_current(earlier, wanted):
+            return earlier
+        known = {shard.entry.name: shard for shard in earlier.shards} if earlier else {}
+        if known and (added := [name for name, stamp in wanted.items() if stamp and name not in known]):
+            log.warning("Adding to the index of %s: %s.", printable(shards.folder), some(added))
+        if not shards.whole:  # the folder's own index saves reading them
             others = [s for home in homes if (found := index.load(home / INDEX_NAME)) for s in found.shards]
             known |= {s.entry.name: s for s in others if _is_fresh(s, wanted.get(s.entry.name))}
-        _update(path, shards, wanted, known, accept_changes, rescan, progress)
-        if not (found := index.load(path)):
-            raise ShardError(f"{path} cannot be read back. Check the disk and the folder's permissions.")
-        return found
+        if accept_changes:
+            known = {n: s for n, s in known.items() if not rescan and _is_fresh(s, wanted.get(n))}
+        return _update(path, shards, wanted, known, rescan, progress)
 
 
 def _update(
     path: Path,
     shards: ShardSet,
-    wanted: dict[str, Stamp],
+    wanted: dict[str, Stamp | None],
     known: dict[str, ShardIndex],
-    accept_changes: bool,
     rescan: bool,
     progress: Progress | None,
-) -> None:
-    due = [
-        location
+) -> Index:
+    """Read the shards that `known` does not cover. Their content must equal whatever it says of them."""
+    folder = printable(shards.folder)
+    accept = f"accept the data as it is now with: ninefold shards index {folder if shards.whole else 'DATA'}"
+    absent = [name for name in {**wanted, **known} if not wanted.get(name)]
+    faults = {name: f"{folder}/{name} is missing." for name in absent}
+    due = {
+        name: location
         for location, (name, stamp) in zip(shards.locations, wanted.items(), strict=True)
-        if rescan or name not in known or not _is_fresh(known[name], stamp)
-    ]
-    if known and (added := [name for name in wanted if name not in known]):
-        log.warning("Adding to the index of %s: %s.", printable(shards.folder), some(added))
+        if stamp and (rescan or name not in known or not _is_fresh(known[name], stamp))
+    }
+
+    def save() -> None:
+        # What was known of a broken or missing shard is kept, or the next start would not miss it.
+        index.save(path, [known[name] for name in {**wanted, **known} if name in known])
+
     tally, saved = Tally(progress, "Indexing shards", len(due)), time.monotonic()
     tally.add(0)
-    with closing(in_order(scan, due)) as scans:
-        for fresh in scans:
-            name = fresh.entry.name
-            if name in known and known[name].entry.content != fresh.entry.content and not accept_changes:
-                raise ShardError(
-                    f"{printable(shards.folder)}/{name} has changed since it was indexed: it held "
-                    f"{known[name].entry.samples:,} samples and now holds {fresh.entry.samples:,}, "
-                    f"with other content. {_fix(shards)}"
+    with closing(in_order(_try_scan, due.values())) as scans:
+        for name, fresh in zip(due, scans, strict=True):
+            if isinstance(fresh, str):
+                faults[name] = fresh
+            elif name in known and (before := known[name].entry).content != fresh.entry.content:
+                faults[name] = (
+                    f"{folder}/{name} has changed since it was indexed (it had {before.samples:,} samples, "
+                    f"and has {fresh.entry.samples:,}). Restore it, or {accept}"
                 )
-            known[name] = fresh
+            else:
+                known[name] = fresh
             tally.add()
             if time.monotonic() - saved > SAVE_EVERY:
-                index.save(path, [known[name] for name in wanted if name in known])
+                save()
                 saved = time.monotonic()
-    index.save(path, [known[name] for name in wanted])
+    if known:
+        save()
+    if faults:
+        lines = [fault for name, fault in faults.items() if wanted.get(name)]
+        lines[10:] = [f"{len(lines) - 10:,} more are broken: `ninefold shards verify` lists them."] * (
+            len(lines) > 10
+        )
+        if absent:
+            fix = "name only those that exist" if absent[0] in wanted else accept
+            lines.append(f"Shards are missing from {folder}: {some(absent, 10)}. Restore them, or {fix}")
+        rest = index.join(path, [known[name] for name in wanted if name not in faults])
+        raise BrokenShards("\n".join(lines), faults, rest)
+    if not (found := index.load(path)):
+        raise ShardError(f"{path} cannot be read back. Check the disk and the folder's permissions.")
+    return found
 
 
-def is_untouched(folder: Path, names: list[str]) -> bool:
-    """Whether a folder's shards are all there, and as they were when its index was written."""
+def _try_scan(location: str) -> ShardIndex | str:
     try:
-        wanted = dict(zip(names, stamps_of([str(folder / name) for name in names]), strict=True))
-    except ShardError:
-        return False
-    return _is_current(index.load(folder / INDEX_NAME), wanted)
+        return scan(location)
+    except ShardError as error:
+        return str(error)
+    except OSError as error:
+        return f"Cannot read {storage.shown(location)}: {error.strerror or error}."
 
 
-def _fix(shards: ShardSet) -> str:
-    data = printable(shards.folder) if shards.whole else "DATA"
-    return f"Restore it, or accept the data as it is now with: ninefold shards index {data}"
+def is_untouched(shards: ShardSet) -> bool:
+    """Whether a folder's shards are all there, and as they were when its index was written."""
+    found = index.load(Path(shards.folder) / INDEX_NAME)
+    return found is not None and _is_current(found, _stamps(shards))
 
 
 def _can_write(folder: Path) -> bool:
@@ -145,7 +174,7 @@ def _is_fresh(shard: ShardIndex, stamp: Stamp | None) -> bool:
     return (entry.size, entry.version) == stamp and not (NEEDS_HEIC in entry.notes and reads_heic())
 
 
-def _is_current(found: Index | None, wanted: dict[str, Stamp]) -> bool:
-    if not found or [shard.entry.name for shard in found.shards] != list(wanted):
+def _is_current(found: Index, wanted: dict[str, Stamp | None]) -> bool:
+    if [shard.entry.name for shard in found.shards] != list(wanted):
         return False
     return all(_is_fresh(shard, wanted[shard.entry.name]) for shard in found.shards)

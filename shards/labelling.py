@@ -23,7 +23,7 @@ def _fold(name: str) -> str:
 
 
 class _Finder:
-    """Finds the image that a table's cell means: tables give more or less of a path, and may omit extensions."""
+    """Finds the image that a table's cell means. It may give more or less of the path, and no extension."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self.exact = {item.name: place for place, item in enumerate(items)}
@@ -49,7 +49,9 @@ class _Finder:
         return None, ""
 
 
-def from_file(items: list[Item], path: Path, source: str, column: str | None) -> tuple[list[Label], set[Label]]:
+def from_file(
+    items: list[Item], path: Path, source: str, column: str | None
+) -> tuple[list[Label], set[Label]]:
     """(each item's label, all the labels in the file)."""
     finder = _Finder(items)
     rows = read_table(path, lambda cell: finder.find(cell)[0] is not None, column)
@@ -60,14 +62,20 @@ def from_file(items: list[Item], path: Path, source: str, column: str | None) ->
     # A table of several splits has train/1.jpg and val/1.jpg: only one of them is this source's 1.jpg.
     outside = {folder for _, place, folder in matches if place is not None}
     own = {folder for folder in outside if folder.rpartition("/")[2] in ("", _fold(Path(source).name))}
-    own = own or {f for f in outside if len(outside) == 1 or not (split_of(f) and split_of(Path(source).name) not in (None, split_of(f)))}
+    own = own or {
+        f
+        for f in outside
+        if len(outside) == 1 or not (split_of(f) and split_of(Path(source).name) not in (None, split_of(f)))
+    }
     chosen: dict[int, Row] = {}
     unknown = []
     for row, place, folder in matches:
         if place is None or folder not in own:
             unknown.append(row.file)
         elif place < 0:
-            raise ShardError(f"{path}, line {row.line}: {row.file!r} fits several images. Give its whole path.")
+            raise ShardError(
+                f"{path}, line {row.line}: {row.file!r} fits several images. Give its whole path."
+            )
         else:
             check_same(path, chosen.setdefault(place, row), row)
     if not any(row.label is not None for row in chosen.values()):
@@ -76,7 +84,9 @@ def from_file(items: list[Item], path: Path, source: str, column: str | None) ->
             f"files such as {items[0].name!r}. Each row needs a file and a label."
         )
     if unknown:
-        log.warning("%s names %s files that are not in the source: %s.", path, f"{len(unknown):,}", some(unknown))
+        log.warning(
+            "%s names %s files that are not in the source: %s.", path, f"{len(unknown):,}", some(unknown)
+        )
     return [chosen[p].label if p in chosen else None for p in range(len(items))], {row.label for row in rows}
 
 
@@ -89,18 +99,19 @@ def check_same(path: Path, first: Row, again: Row) -> None:
 
 
 def _in_order(items: list[Item], path: Path) -> list[Label]:
-    """One label to a line, for the images in the order of their names, as ImageNet labels its validation set."""
+    """One label to a line, for the images in the order of their names, as for ImageNet's validation set."""
     lines = [(number, line.strip()) for number, line in enumerate(read_lines(path), 1) if line.strip()]
     if len(lines) != len(items) or any(re.search(r"[,;\t]", line) for _, line in lines):
         raise ShardError(
-            f"{path} names none of the images (such as {items[0].name!r}), nor does it hold one label to a line "
-            f"for each of the {len(items):,}: it has {len(lines):,} lines. Give each row a file and a label."
+            f"{path} names none of the images (such as {items[0].name!r}), nor does it hold one label "
+            f"to a line for each of the {len(items):,}: it has {len(lines):,} lines. "
+            "Give each row a file and a label."
         )
     by_value = sorted(items, key=lambda item: re.sub(r"\d+", lambda found: found[0].zfill(20), item.name))
     if [item.name for item in by_value] != [item.name for item in items]:
         raise ShardError(
-            f"{path} has labels but no file names, and the images have no one order (does 10 come before 2?). "
-            "Give each row a file and a label."
+            f"{path} has labels but no file names, and the images have no one order "
+            "(does 10 come before 2?). Give each row a file and a label."
         )
     labels = [parse_label(line, path, number) for number, line in lines]
     return _devkit_synsets(path, labels) if path.name.endswith("validation_ground_truth.txt") else labels
@@ -134,7 +145,7 @@ def class_folders(folder: Path) -> set[str]:
 
 
 def from_sibling_folders(source: Path, own: set[Label]) -> set[Label]:
-    """The class folders of the other splits beside `source`, so that val/ numbers its classes as train/ does."""
+    """The class folders of the other splits beside `source`, so that val/ is numbered as train/ is."""
     found: set[Label] = set()
     if source.is_dir() and is_split_folder(source.name):
         for split in source.parent.iterdir():
@@ -163,12 +174,16 @@ def number(labels: list[Label], known: set[Label], classes: list[str]) -> tuple[
     known = known - {None}
     if all(isinstance(label, int) for label in known):
         if classes and (beyond := [n for n in known if isinstance(n, int) and n >= len(classes)]):
-            raise ShardError(f"There is a label {max(beyond)}, but only {len(classes):,} class names, numbered from 0.")
+            raise ShardError(
+                f"There is a label {max(beyond)}, but only {len(classes):,} class names, numbered from 0."
+            )
         return [label if isinstance(label, int) else None for label in labels], classes
     classes = classes or ordered(unicodedata.normalize("NFC", str(label)) for label in known)
     numbers = {unicodedata.normalize("NFC", name): place for place, name in enumerate(classes)}
     if len(numbers) < len(classes):
-        twice = sorted(n for place, n in enumerate(classes) if numbers[unicodedata.normalize("NFC", n)] != place)
+        twice = sorted(
+            n for place, n in enumerate(classes) if numbers[unicodedata.normalize("NFC", n)] != place
+        )
         raise ShardError(f"These class names come twice: {some(twice)}. Give each class a name of its own.")
     by_label = {x: numbers.get(unicodedata.normalize("NFC", str(x))) for x in set(labels) - {None}}
     if absent := sorted(str(label) for label, place in by_label.items() if place is None):

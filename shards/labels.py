@@ -35,7 +35,9 @@ def read_lines(path: Path) -> list[str]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ShardError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8 ('CSV UTF-8').") from None
+        raise ShardError(
+            f"{path}, line {line}, is not UTF-8. Save the file as UTF-8 ('CSV UTF-8')."
+        ) from None
     if "\0" in text:
         raise ShardError(f"{path} is not UTF-8 text. Save the file as UTF-8 ('CSV UTF-8').")
     return text.removesuffix("\x1a").split("\n")
@@ -59,7 +61,9 @@ def pick_label_column(headings: Sequence[str], asked: str | None, label: str) ->
         if name in plain:
             return plain.index(name)
     if asked is not None:
-        raise ShardError(f"{label} has no column {asked!r}; its columns are {some(headings, 12) or 'unnamed'}.")
+        raise ShardError(
+            f"{label} has no column {asked!r}; its columns are {some(headings, 12) or 'unnamed'}."
+        )
     return None
 
 
@@ -77,11 +81,11 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
     votes: Counter[tuple[str, int]] = Counter()
     for separator in _SEPARATORS:
         for _, cells in islice(_rows(lines, separator, path, strict=False), _LOOKED_AT):
-            for column, cell in enumerate(cells):
+            for place, cell in enumerate(cells):
                 named = extension(cell) in IMAGE_EXTENSIONS
                 # "cat,1.jpg" looks like a file name too, so one that exists counts for far more.
-                votes[separator, column] += (4 * _LOOKED_AT if cell and is_known(cell) else 0) * (1 + named)
-                votes[separator, column] += named * (1 + (len(cells) > 1))
+                votes[separator, place] += (4 * _LOOKED_AT if cell and is_known(cell) else 0) * (1 + named)
+                votes[separator, place] += named * (1 + (len(cells) > 1))
     if not +votes:
         return []
     (separator, files), _ = votes.most_common(1)[0]
@@ -89,9 +93,13 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
     first = next(r for r, (_, cells) in enumerate(rows) if names_file(_cell(cells, files)))
     above, rows = rows[:first], rows[first:]
     used = sorted({c for _, cells in rows for c, cell in enumerate(cells) if cell and c != files})
-    # Files named without their extension may be absent from the source, and then stand above the first known one.
-    full = [cells for _, cells in above if len(cells) > max(files, *used[:1], 0) and any(cells[1:] or [not used])]
-    headings = next((c for c in full if pick_label_column(c, None, str(path)) is not None), (full or [[]])[-1])
+    # The headings are the row with a usual name for labels, or else the last that is wide enough.
+    full = [
+        cells for _, cells in above if len(cells) > max(files, *used[:1], 0) and any(cells[1:] or [not used])
+    ]
+    headings = next(
+        (c for c in full if pick_label_column(c, None, str(path)) is not None), (full or [[]])[-1]
+    )
     column = pick_label_column(headings, label_column, str(path))
     if column is None and used:
         column = _only_column(path, rows, used, headings)
@@ -115,7 +123,11 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
 
 def parse_label(text: str, path: Path, line: int) -> Label:
     try:
-        return None if text.strip() in ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "-") else as_label(text)
+        return (
+            None
+            if text.strip() in ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "-")
+            else as_label(text)
+        )
     except ValueError:
         raise ShardError(
             f"{path}, line {line}: class {text} is above the limit of {MAX_LABEL:,}. "
@@ -155,7 +167,9 @@ def _spaced(lines: list[str]) -> Iterator[tuple[int, list[str]]]:
 
 
 def _separated(lines: list[str], separator: str, path: Path, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader((line.rstrip(" ") + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(
+        (line.rstrip(" ") + "\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=strict
+    )
     start = 1
     try:
         for cells in reader:

@@ -40,7 +40,7 @@ class Listing:
     _last: threading.local = field(default_factory=threading.local)
 
     def kept(self, make: Callable[..., Any], *arguments: object) -> Any:
-        """`make(*arguments)`, kept until this thread asks for another: an open zip, or a parquet row group."""
+        """`make(*arguments)`, kept until this thread asks for another: an open zip, or a row group."""
         if getattr(self._last, "arguments", None) != arguments:
             self._last.value, self._last.arguments = make(*arguments), arguments
         return self._last.value

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from . import manifest, storage, tar
-from .builder import WORK_FOLDER, build, built_shards
+from .builder import build, built_shards
 from .dataset import Dataset
 from .errors import ShardError
 from .grouping import BAD_LABELS, EXTRA_IMAGES
@@ -21,7 +21,6 @@ from .limits import MAX_SHARDS
 from .listing import walk
 from .machine import cache_dir
 from .names import digest_of, extension, is_archive, is_image, is_stray, is_tar, some, split_of
-from .sources import is_table
 from .work import Progress
 
 log = logging.getLogger("ninefold")
@@ -38,10 +37,22 @@ def open_dataset(
     Anything else that `build` takes is packed into the cache first. A shard that has changed or gone since it
     was indexed is an error, unless `accept_changes`. `rescan` reads even the shards that look unchanged.
     """
-    named = [data] if isinstance(data, str | os.PathLike) else list(data)
-    if not named or not all(map(os.fspath, named)):
+    sets = find_shards(data, progress)
+    indexes = [ensure_index(s, accept_changes=accept_changes, rescan=rescan, progress=progress) for s in sets]
+    dataset = Dataset(list(zip(sets, indexes, strict=True)), progress)
+    check_dataset(dataset, data)
+    return dataset
+
+
+def _listed(data: Data) -> list[str]:
+    return [os.fspath(data)] if isinstance(data, str | os.PathLike) else [os.fspath(name) for name in data]
+
+
+def find_shards(data: Data, progress: Progress | None) -> list[ShardSet]:
+    named = _listed(data)
+    if not named or not all(named):
         raise ShardError("No data was named. Name a folder of shards or of images.")
-    places = [place for name in named for place in _expand(os.fspath(name))]
+    places = [place for name in named for place in _expand(name)]
     sets = []
     for folder, group in groupby(places, _folder_of_shard):
         if folder is None:
@@ -51,10 +62,7 @@ def open_dataset(
     locations = [location for shards in sets for location in shards.locations]
     if twice := [storage.shown(place) for place, count in Counter(locations).items() if count > 1]:
         raise ShardError(f"These shards are named twice: {some(twice)}. Name each once.")
-    indexes = [ensure_index(s, accept_changes=accept_changes, rescan=rescan, progress=progress) for s in sets]
-    dataset = Dataset(list(zip(sets, indexes, strict=True)), progress)
-    _check(dataset, some((storage.shown(os.fspath(name)) for name in named), 3))
-    return dataset
+    return sets
 
 
 def _expand(name: str) -> list[str]:
@@ -63,9 +71,11 @@ def _expand(name: str) -> list[str]:
     if os.path.lexists(whole := storage.absolute(name)):  # braces and stars can be part of a real name
         return [whole]
     try:
-        huge = any(abs(int(b) - int(a)) > MAX_SHARDS for a, b in re.findall(r"(\d{1,99})\.\.(\d{1,99})", name))
+        huge = any(
+            abs(int(b) - int(a)) > MAX_SHARDS for a, b in re.findall(r"(\d{1,99})\.\.(\d{1,99})", name)
+        )
         names = [] if huge else list(islice(braceexpand(name, escape=False), MAX_SHARDS + 1))
-    except (UnbalancedBracesError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         raise ShardError(f"{storage.shown(name)} does not exist, and its braces are not a pattern.") from None
     if huge or len(names) > MAX_SHARDS:
         raise ShardError(f"{storage.shown(name)} names more than the limit of {MAX_SHARDS:,} shards.")
@@ -100,12 +110,12 @@ def _holds_archives(location: str) -> bool:
     """Whether this is a tar of archives, as ImageNet's training set is."""
     try:
         path = Path(location) if storage.is_plain(location) else storage.plain_copy(location)
-    except FileNotFoundError:
-        raise ShardError(f"{storage.shown(location)} does not exist.") from None
-    with path.open("rb") as file:
-        for member in tar.members(file, storage.shown(location), 0, path.stat().st_size):
-            if is_image(member.name) or (is_archive(member.name) and not is_stray(member.name)):
-                return not is_image(member.name)
+        with path.open("rb") as file:
+            for member in tar.members(file, location, 0, path.stat().st_size):
+                if is_image(member.name) or (is_archive(member.name) and not is_stray(member.name)):
+                    return not is_image(member.name)
+    except (OSError, ShardError):  # indexing meets the same fault, and reports it
+        pass
     return False
 
 
@@ -116,29 +126,33 @@ def _resolve(place: str, progress: Progress | None) -> Iterator[ShardSet]:
     if not folder.is_dir():
         yield _packed(place, progress)
         return
-    if (built := manifest.read(folder)) or (folder / WORK_FOLDER).exists():
+    if built := manifest.read(folder):
         shards = built_shards(folder, built)
         if extra := sorted(set(_tars_in(folder)) - set(shards.locations)):
             log.warning("Not read, since %s does not list them: %s.", folder / manifest.NAME, some(extra))
         yield shards
         return
     homes, images = _survey(folder)
-    if images and homes and not images > _FEW_IMAGES and folder in homes:
-        images = 0
-    if images and folder in homes:
+    if images > _FEW_IMAGES and folder in homes:
         raise ShardError(
             f"{folder} holds both images and tars. To read the tars, name them: '{folder}/*.tar'. "
             "To read the images, pack them with `ninefold shards build`."
         )
-    if images > _FEW_IMAGES or not homes or (images and not all((h / manifest.NAME).exists() for h in homes)):
+    if not homes or (images and folder not in homes):
         yield _packed(place, progress)
         return
+    if images:
+        log.warning("Reading the tars in %s, and not the loose images beside them.", folder)
+    if folder in homes:
+        homes = [folder]
     sets = [_shards_in(home) for home in homes]
     paths = (Path(location).relative_to(folder) for shards in sets for location in shards.locations)
     if len(splits := {split for path in paths if (split := split_of(str(path)))}) > 1:
         log.warning(
             "%s holds the splits %s, which are read together. To read one, name its folder, or a pattern "
-            "such as '*train*.tar'.", folder, some(sorted(splits)),
+            "such as '*train*.tar'.",
+            folder,
+            some(sorted(splits)),
         )
     yield from sets
 
@@ -192,7 +206,9 @@ def _packed(source: str, progress: Progress | None) -> ShardSet:
     return built_shards(folder, manifest.read(folder))
 
 
-def _check(dataset: Dataset, named: str) -> None:
+def check_dataset(dataset: Dataset, data: Data) -> None:
+    """Refuse one with no images, and say what was passed over that the user may have meant to keep."""
+    named = some(map(storage.shown, _listed(data)), 3)
     if not len(dataset):
         fields: Counter[str] = sum((Counter(shard.other_fields) for shard in dataset.shards), Counter())
         seen = some((f"{count:,} .{name}" for name, count in fields.most_common()), 8)

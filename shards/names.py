@@ -61,7 +61,7 @@ def is_split_folder(name: str) -> bool:
 
 
 def escape_key(path: str) -> str:
-    """A file's path as a WebDataset key, which readers would cut at its first dot. `unescape_key` undoes it."""
+    """A file's path as a WebDataset key, which must have no dot. `unescape_key` undoes it."""
     key = path.replace("%", "%25").replace(".", "%2E")
     return _UNSAFE.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", key)
 

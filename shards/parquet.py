@@ -21,7 +21,9 @@ def list_parquet(source: Container, listing: Listing, label_column: str | None) 
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise ShardError(f"{source.label} is a parquet file, which needs: pip install 'ninefold[parquet]'") from None
+        raise ShardError(
+            f"{source.label} is a parquet file, which needs: pip install 'ninefold[parquet]'"
+        ) from None
     try:
         with pq.ParquetFile(source.path) as file:
             _list_rows(file, source, listing, label_column)

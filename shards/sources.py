@@ -12,8 +12,18 @@ from .errors import ShardError
 from .grouping import Label
 from .labels import TABLE_EXTENSIONS, Row, read_table
 from .listing import Listing, walk
-from .names import archive_stem, digest_of, extension, is_archive, is_image, is_split_folder, is_stray
-from .names import printable, some, split_of
+from .names import (
+    archive_stem,
+    digest_of,
+    extension,
+    is_archive,
+    is_image,
+    is_split_folder,
+    is_stray,
+    printable,
+    some,
+    split_of,
+)
 from .parquet import list_parquet
 from .work import Progress
 
@@ -56,9 +66,13 @@ def _list_folder(root: str, listing: Listing, column: str | None, progress: Prog
     # Archives first: img2dataset keeps a parquet file of captions beside each tar.
     archives = any(is_archive(name) and not is_stray(name) for name, _ in others)
     for name, path in sorted(others):
-        if not loose and not is_stray(name) and (is_archive(name) if archives else extension(name) == "parquet"):
+        if (
+            not loose
+            and not is_stray(name)
+            and (is_archive(name) if archives else extension(name) == "parquet")
+        ):
             _list_file(path, archive_stem(name) + "/", listing, column, progress)
-        elif not name.endswith(("/" + manifest.NAME)):
+        elif not name.endswith("/" + manifest.NAME):
             listing.pass_over(name)
 
 
@@ -73,9 +87,15 @@ def _status(path: str) -> os.stat_result | None:
     return status if stat.S_ISREG(status.st_mode) else None
 
 
-def _list_file(location: str, prefix: str, listing: Listing, column: str | None, progress: Progress | None) -> None:
+def _list_file(
+    location: str, prefix: str, listing: Listing, column: str | None, progress: Progress | None
+) -> None:
     version = digest_of(storage.stamp(location))
-    path = location if storage.is_plain(location) else str(storage.plain_copy(location, listing.scratch, progress))
+    path = (
+        location
+        if storage.is_plain(location)
+        else str(storage.plain_copy(location, listing.scratch, progress))
+    )
     container = Container(path, storage.shown(location), prefix, version)
     if extension(storage.split(location)[1]) == "parquet":
         list_parquet(container, listing, column)
@@ -112,7 +132,9 @@ def _list_table(path: Path, listing: Listing, column: str | None) -> None:
     listing.labelled = any(row.label is not None for row in rows)
 
 
-def label_items(source: str, listing: Listing, table: Path | None, column: str | None, classes: list[str]) -> None:
+def label_items(
+    source: str, listing: Listing, table: Path | None, column: str | None, classes: list[str]
+) -> None:
     """Turn the items' labels into class numbers, and set `listing.classes`."""
     items = listing.items
     known: set[Label]
@@ -122,7 +144,9 @@ def label_items(source: str, listing: Listing, table: Path | None, column: str |
     else:
         labels = [item.label for item in items] if listing.labelled else labelling.from_folders(items)
         if classes and listing.classes:  # renumber by name
-            labels = [listing.classes[x] if isinstance(x, int) and x < len(listing.classes) else x for x in labels]
+            labels = [
+                listing.classes[x] if isinstance(x, int) and x < len(listing.classes) else x for x in labels
+            ]
         known = set(labels)
     if table or is_table(source):
         known |= labelling.from_sibling_tables(table or Path(source), known, column)
@@ -143,13 +167,16 @@ def keep_split(source: str, listing: Listing, split: str | None) -> None:
         if len(splits) > 1:
             log.warning(
                 "%s holds the splits %s, which are packed together. To pack one, use: shards build --split",
-                storage.shown(source), some(splits),
+                storage.shown(source),
+                some(splits),
             )
         return
     wanted = split_of(split) if split.isalpha() else None
     kept = {f for f in folders if (found[f] == wanted if wanted else split in f.split("/"))}
     if not kept:
-        raise ShardError(f"{storage.shown(source)} has no split {printable(split)!r}; it has {some(splits) or 'none'}.")
+        raise ShardError(
+            f"{storage.shown(source)} has no split {printable(split)!r}; it has {some(splits) or 'none'}."
+        )
     listing.items = [item for item in listing.items if item.name.rpartition("/")[0] in kept]
 
 

@@ -1,7 +1,7 @@
 """Reading and writing tar headers.
 
-`tarfile` spends more time on one header than indexing may spend on a whole sample, and it takes a file that is
-cut between two members for a whole one. The tests hold this module against it.
+`tarfile` spends more time on one header than indexing may spend on a whole sample, and it takes a file that
+is cut between two members for a whole one. The tests hold this module against it.
 """
 
 import struct
@@ -103,7 +103,7 @@ def _number(field: bytes) -> int:
 
 def _check(header: bytes, field: bytes) -> None:
     stated = _number(field) - 256 + sum(field)  # the field counts as eight spaces
-    # The low half of Adler-32 is one more than the sum of the bytes, modulo 65521, and far quicker than sum().
+    # The low half of Adler-32 is one more than the sum of the bytes, modulo 65521, and quicker than sum().
     if (stated + 1) % 65521 != zlib.adler32(header) & 0xFFFF and stated != sum(struct.unpack("512b", header)):
         raise ValueError
 

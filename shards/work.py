@@ -30,7 +30,12 @@ class Tally:
                 self._progress(self._what, self._done, self._total)
 
 
-def in_order(job: Callable[[T], R], inputs: Iterable[T], threads: int | None = None, stopped: threading.Event | None = None) -> Generator[R, None, None]:
+def in_order(
+    job: Callable[[T], R],
+    inputs: Iterable[T],
+    threads: int | None = None,
+    stopped: threading.Event | None = None,
+) -> Generator[R, None, None]:
     """`map` on threads, a bounded way ahead of the caller. `stopped` is set when jobs should give up.
 
     Threads and not processes: reading, hashing and decoding release the GIL, and a process pool is unsafe in

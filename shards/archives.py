@@ -72,7 +72,9 @@ def _list_tar(archive: Container, listing: Listing) -> None:
         elif role == "label":
             grouper.add_label(member.name, read(member.offset, min(member.size, MAX_FIELD_BYTES)))
     samples = grouper.samples()
-    if any(sample.label is not None or sample.image.ours for sample in samples):  # already a WebDataset
+    # A WebDataset's own name is no class, even when its samples have only captions.
+    captioned = 0 < len(samples) <= grouper.other_fields.total() and not any("/" in s.key for s in samples)
+    if captioned or any(sample.label is not None or sample.image.ours for sample in samples):
         listing.labelled = True
         listing.passed_over.update(grouper.passed_over)
         for key, member, label in samples:

@@ -67,7 +67,7 @@ def build(
         raise ShardError(f"{storage.shown(source)} does not exist.")
     table = Path(storage.absolute(labels)) if labels else None
     names = _class_names(classes)
-    origin = digest_of([*storage.split(source), split])
+    origin = digest_of([source, split])
     settings = [max_side, label_column, names, split, sample, seed, shard_samples]
     _check_out(source, folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def build(
         )
         # An archive's stamp stands for all its members, so an unchanged one is not fetched again.
         one_file = not (table or Path(source).is_dir() or sources.is_table(source))
-        plan = digest_of([*settings, storage.stamp(source)]) if one_file else ""
+        plan = digest_of([source, *settings, storage.stamp(source)]) if one_file else ""
         if not (earlier and intact and earlier.plan == plan):
             listing = Listing(folder / WORK_FOLDER / "sources", Tally(progress, "Listing images"))
             sources.list_source(source, listing, None if table else label_column, progress)
@@ -204,21 +204,29 @@ def _pack(
     for other in staging.parent.glob("?" * len(started.plan)):
         if other != staging:
             shutil.rmtree(other)
+    # A folder each, because atomic_write looks through its folder for leftovers.
+    staged = {name: staging / name.removesuffix(".tar") / name for name in parts}
+    needed = sum(item.size for name, items in parts.items() if not staged[name].exists() for item in items)
+    if not max_side and needed > (free := shutil.disk_usage(folder).free):
+        raise ShardError(
+            f"The shards need {needed / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free. "
+            "Free some space, or use `ninefold shards build` with another --out or with --max-side."
+        )
     tally = Tally(progress, "Packing images", len(listing.items))
     stopped = threading.Event()
 
     def make(name: str) -> ShardIndex:
-        if not (staging / name).exists():
-            return _write_shard(staging / name, parts[name], max_side, tally, stopped)
+        if not staged[name].exists():
+            return _write_shard(staged[name], parts[name], max_side, tally, stopped)
         tally.add(len(parts[name]))
-        return scan(str(staging / name))
+        return scan(str(staged[name]))
 
     with closing(in_order(make, parts, threads, stopped)) as made:
         shards = list(made)
     for name in replaced:
         (folder / name).unlink(missing_ok=True)
-    for name in parts:
-        (staging / name).replace(folder / name)
+    for name, path in staged.items():
+        path.replace(folder / name)
     index.save(folder / INDEX_NAME, shards)
     finished = {
         "shards": list(parts),

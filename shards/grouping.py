@@ -16,7 +16,8 @@ LABEL_FIELDS = frozenset({"cls", "json"})
 STRAY = "stray files"
 EXTRA_IMAGES = "extra images of a sample"
 BAD_LABELS = "unreadable labels"
-_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]\d+)?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3})+")  # is "1.000" one, or a thousand?
 
 
 class _Metadata(msgspec.Struct, rename={"class_": "class"}):
@@ -33,9 +34,11 @@ def as_label(value: object) -> Label:
     """A class number (negative means none) or a name. Raises ValueError for anything else."""
     if isinstance(value, str):
         value = value.strip()
+        if _THOUSANDS.fullmatch(value):
+            raise ValueError(value)
         if not _NUMBER.fullmatch(value):
             return (value if value.isprintable() else printable(value)) or None
-        value = int(value.partition(".")[0])
+        value = float(value.replace(",", "."))
     if value is None:
         return None
     if not isinstance(value, int | float) or not abs(value) <= MAX_LABEL or value != int(value):
@@ -90,7 +93,7 @@ class Grouper(Generic[T]):
         _, field, group = self._place(name)
         try:
             group[field.lower()] = _read_label(extension(name), data)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, msgspec.DecodeError):
             self.passed_over[BAD_LABELS] += 1
 
     def _place(self, name: str) -> tuple[str, str, dict[str, Label]]:

@@ -1,6 +1,6 @@
 """The index file, format 1. Every later release must go on reading it.
 
-    b"NINEFOLD" | format, u32 | header length, u32 | xxh3-64 of the header, u64 | header | arrays
+    b"NINEFOLD" | format, u32 | header length, u32 | xxh3-64 of all that follows, u64 | header | arrays
 
 The header is JSON: a `ShardEntry` for each shard. The arrays follow in the order of `COLUMNS`, one value a
 sample, little-endian, each starting at a multiple of 64 bytes. Last come the keys, compressed shard by shard.
@@ -93,12 +93,23 @@ def join(path: Path, shards: list[ShardIndex]) -> Index:
 
 def save(path: Path, shards: Sequence[ShardIndex]) -> None:
     header = msgspec.json.encode(_Header([shard.entry for shard in shards]))
+    digest = xxhash.xxh3_64()
     with atomic_write(path) as file:
-        file.write(_START.pack(MAGIC, FORMAT, len(header), xxhash.xxh3_64_intdigest(header)) + header)
+
+        def write(data: bytes | memoryview) -> None:
+            digest.update(data)
+            file.write(data)
+
+        file.seek(_START.size)
+        write(header)
         for name in COLUMNS:
-            file.write(bytes(-file.tell() % 64))
-            file.writelines(shard.columns[name].data for shard in shards)
-        file.writelines(shard.packed_keys.data for shard in shards)
+            write(bytes(-file.tell() % 64))
+            for shard in shards:
+                write(shard.columns[name].data)
+        for shard in shards:
+            write(shard.packed_keys.data)
+        file.seek(0)
+        file.write(_START.pack(MAGIC, FORMAT, len(header), digest.intdigest()))
 
 
 def load(path: Path) -> Index | None:
@@ -111,11 +122,10 @@ def load(path: Path) -> Index | None:
         _, version, length, digest = _START.unpack_from(data)
         if version > FORMAT:
             raise ShardError(f"{path} was written by a newer ninefold. Upgrade, or delete the file.")
-        at = _START.size + length
-        header = data[_START.size : at]
-        if xxhash.xxh3_64_intdigest(header) != digest:
+        if xxhash.xxh3_64_intdigest(memoryview(data)[_START.size :]) != digest:
             return None
-        entries = msgspec.json.decode(header, type=_Header).shards
+        at = _START.size + length
+        entries = msgspec.json.decode(data[_START.size : at], type=_Header).shards
         starts = list(accumulate((entry.samples for entry in entries), initial=0))
         columns = {}
         for name, dtype in COLUMNS.items():
@@ -127,6 +137,6 @@ def load(path: Path) -> Index | None:
             rows = {name: column[start : start + entry.samples] for name, column in columns.items()}
             shards.append(ShardIndex(entry, rows, np.frombuffer(data, np.uint8, entry.key_bytes, at)))
             at += entry.key_bytes
-    except (OSError, ValueError, struct.error):
+    except (OSError, ValueError, struct.error, msgspec.DecodeError):
         return None
     return Index(path, shards, columns)

@@ -51,13 +51,13 @@ class _Finder:
 
 def from_file(
     items: list[Item], path: Path, source: str, column: str | None
-) -> tuple[list[Label], set[Label]]:
-    """(each item's label, all the labels in the file)."""
+) -> tuple[list[Label], list[Row]]:
+    """(each item's label, all the rows of the file)."""
     finder = _Finder(items)
     rows = read_table(path, lambda cell: finder.find(cell)[0] is not None, column)
     if not rows:
-        labels = _in_order(items, path)
-        return labels, set(labels)
+        rows = _in_order(items, path)
+        return [row.label for row in rows], rows
     matches = [(row, *finder.find(row.file)) for row in rows]
     # A table of several splits has train/1.jpg and val/1.jpg: only one of them is this source's 1.jpg.
     outside = {folder for _, place, folder in matches if place is not None}
@@ -87,7 +87,7 @@ def from_file(
         log.warning(
             "%s names %s files that are not in the source: %s.", path, f"{len(unknown):,}", some(unknown)
         )
-    return [chosen[p].label if p in chosen else None for p in range(len(items))], {row.label for row in rows}
+    return [chosen[p].label if p in chosen else None for p in range(len(items))], rows
 
 
 def check_same(path: Path, first: Row, again: Row) -> None:
@@ -98,7 +98,7 @@ def check_same(path: Path, first: Row, again: Row) -> None:
         )
 
 
-def _in_order(items: list[Item], path: Path) -> list[Label]:
+def _in_order(items: list[Item], path: Path) -> list[Row]:
     """One label to a line, for the images in the order of their names, as for ImageNet's validation set."""
     lines = [(number, line.strip()) for number, line in enumerate(read_lines(path), 1) if line.strip()]
     if len(lines) != len(items) or any(re.search(r"[,;\t]", line) for _, line in lines):
@@ -114,7 +114,9 @@ def _in_order(items: list[Item], path: Path) -> list[Label]:
             "(does 10 come before 2?). Give each row a file and a label."
         )
     labels = [parse_label(line, path, number) for number, line in lines]
-    return _devkit_synsets(path, labels) if path.name.endswith("validation_ground_truth.txt") else labels
+    if path.name.endswith("validation_ground_truth.txt"):
+        labels = _devkit_synsets(path, labels)
+    return [Row(line, item.name, label) for (line, _), item, label in zip(lines, items, labels, strict=True)]
 
 
 def _devkit_synsets(path: Path, labels: list[Label]) -> list[Label]:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -21,6 +22,8 @@ LABEL_HEADINGS = (
 )
 _SEPARATORS = "\t,;| "
 _SPACED = re.compile(rf"(.*?\.(?:{'|'.join(IMAGE_EXTENSIONS)}))(?:\s(.*))?", re.IGNORECASE)
+_NO_VALUE = frozenset({"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "-"})
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _LOOKED_AT = 1000  # rows, to find the layout
 
 
@@ -123,16 +126,33 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
 
 def parse_label(text: str, path: Path, line: int) -> Label:
     try:
-        return (
-            None
-            if text.strip() in ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "-")
-            else as_label(text)
-        )
+        if _SPREADSHEET_ERROR.fullmatch(text):
+            raise ValueError
+        return None if text in _NO_VALUE else as_label(text)
     except ValueError:
         raise ShardError(
-            f"{path}, line {line}: class {text} is above the limit of {MAX_LABEL:,}. "
-            "Number the classes from 0, or give them names."
+            f"{path}, line {line}: {text!r:.80} is not a class. Give a name, or a whole number without "
+            f"separators, up to the limit of {MAX_LABEL:,}."
         ) from None
+
+
+def check_slips(path: Path, rows: Sequence[Row]) -> None:
+    """Refuse labels that look like slips of the hand, since each would silently become a class of its own."""
+    fix = "Correct it, or list the class names with --classes."
+    named = [row for row in rows if isinstance(row.label, str)]
+    if 0 < len(named) < sum(isinstance(row.label, int) for row in rows):
+        raise ShardError(
+            f"{path}, line {named[0].line}: {named[0].label!r} stands among class numbers. {fix}"
+        )
+    spellings: dict[str, Row] = {}
+    for row in {unicodedata.normalize("NFC", str(row.label)): row for row in reversed(named)}.values():
+        plain = " ".join(unicodedata.normalize("NFKC", str(row.label)).casefold().rstrip(".").split())
+        if (other := spellings.setdefault(plain, row)) is not row:
+            first, second = sorted((row, other))
+            raise ShardError(
+                f"{path}, line {second.line}: {second.label!r} is nearly {first.label!r} of line "
+                f"{first.line}. {fix}"
+            )
 
 
 def _only_column(path: Path, rows: list[tuple[int, list[str]]], used: list[int], headings: list[str]) -> int:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from . import manifest, storage
 from .errors import ShardError
 from .grouping import STRAY, Label
+from .labels import Row
 from .names import extension, is_stray, printable
 from .work import Tally
 
@@ -36,6 +37,7 @@ class Listing:
     passed_over: Counter[str] = field(default_factory=Counter)
     classes: list[str] = field(default_factory=list)  # names by number, where the source states them
     labelled: bool = False  # the source gives labels, so folders are not classes
+    rows: list[Row] = field(default_factory=list)  # of the table that the labels came from, if any
     reader: storage.Reader = field(default_factory=storage.Reader)
     _last: threading.local = field(default_factory=threading.local)
 
@@ -54,7 +56,8 @@ class Listing:
         self.add(Item(name, status.st_size, status.st_mtime_ns, _read_file, path, label))
 
     def pass_over(self, name: str) -> None:
-        self.passed_over[STRAY if is_stray(name) else printable(f".{extension(name)[:16]} files")] += 1
+        kind = f".{printable(extension(name)[:16])} files" if extension(name) else "files with no extension"
+        self.passed_over[STRAY if is_stray(name) else kind] += 1
 
     def state_classes(self, classes: list[str], label: str) -> None:
         if classes and self.classes not in ([], classes):

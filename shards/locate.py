@@ -13,6 +13,7 @@ from braceexpand import braceexpand
 
 from . import manifest, storage, tar
 from .builder import build, built_shards
+from .classes import splits_in
 from .dataset import Dataset
 from .errors import ShardError
 from .grouping import BAD_LABELS, EXTRA_IMAGES
@@ -59,8 +60,8 @@ def find_shards(data: Data, progress: Progress | None) -> list[ShardSet]:
             sets += [shards for place in group for shards in _resolve(place, progress)]
         else:
             sets += _loose_shards(folder, list(group), progress)
-    locations = [location for shards in sets for location in shards.locations]
-    if twice := [storage.shown(place) for place, count in Counter(locations).items() if count > 1]:
+    locations = [storage.shown(location) for shards in sets for location in shards.locations]
+    if twice := [place for place, count in Counter(locations).items() if count > 1]:
         raise ShardError(f"These shards are named twice: {some(twice)}. Name each once.")
     return sets
 
@@ -180,15 +181,15 @@ def _shards_in(folder: Path) -> ShardSet:
     if built := manifest.read(folder):
         return built_shards(folder, built)
     shards = ShardSet(str(folder), _tars_in(folder), True)
-    if gaps := list(islice(_gaps(shards.names), 100)):
+    if gaps := list(_gaps(set(shards.names))):
         log.warning("The shards in %s are numbered with gaps. Absent: %s.", folder, some(gaps))
     return shards
 
 
-def _gaps(names: list[str]) -> Iterator[str]:
+def _gaps(names: set[str]) -> Iterator[str]:
     """The names that a numbered series lacks, where so few are absent that it does look like a series."""
     series: dict[tuple[str, int, str], set[int]] = {}
-    for name in names:
+    for name in sorted(names):
         if found := re.fullmatch(r"(.*?)(?<!\d)(\d{1,9})((?:-of-\d+)?\.t[\w.]+)", name):
             width = len(found[2]) if found[2].startswith("0") else 0
             series.setdefault((found[1], width, found[3]), set()).add(int(found[2]))
@@ -201,7 +202,9 @@ def _gaps(names: list[str]) -> Iterator[str]:
 def _packed(source: str, progress: Progress | None) -> ShardSet:
     if not storage.is_url(source) and not Path(source).exists():
         raise ShardError(f"{storage.shown(source)} does not exist. Name a folder of shards or of images.")
-    folder = cache_dir() / "packed" / digest_of(storage.split(source))
+    folder = cache_dir() / "packed" / digest_of([source])
+    if not folder.exists():
+        log.info("Packing %s into %s, for this run and later ones.", storage.shown(source), folder)
     build(source, folder, progress=progress).close()
     return built_shards(folder, manifest.read(folder))
 
@@ -215,6 +218,12 @@ def check_dataset(dataset: Dataset, data: Data) -> None:
         raise ShardError(f"{named} holds no images. Its members are: {seen or 'none'}.")
     if empty := [shard.name for shard in dataset.shards if not shard.samples]:
         log.warning("These shards hold no images: %s.", some(empty))
+    if len(splits := splits_in({n for s in dataset.shards if s.labels == "folders" for n in s.names})) > 1:
+        log.warning(
+            "%s holds the splits %s, which are read together. To pack one, use: shards build --split",
+            named,
+            some(sorted(splits)),
+        )
     for reason in (EXTRA_IMAGES, BAD_LABELS):
         if count := dataset.passed_over[reason]:
             log.warning("%s: passed over %s %s.", named, f"{count:,}", reason)

@@ -26,7 +26,7 @@ def read(folder: Path) -> Manifest | None:
         found = msgspec.json.decode(path.read_bytes(), type=Manifest)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise ShardError(f"{path} is damaged or not ours ({error}). Restore or delete it.") from None
     if found.format > 1:
         raise ShardError(f"{path} was written by a newer ninefold. Upgrade to read these shards.")

@@ -11,7 +11,8 @@ IMAGE_EXTENSIONS = frozenset(
     | {"heic", "heif", "hif", "avif", "jp2", "ppm", "pgm", "pbm", "pnm"}
 )
 _TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz)$", re.IGNORECASE)
-_STRAY = re.compile(r"(?:^|/)(?:\.(?!\.?/)|(?:__MACOSX|@eaDir|\$RECYCLE\.BIN)/|Thumbs\.db$|desktop\.ini$)")
+_SYSTEM_FOLDERS = r"__MACOSX|@eaDir|lost\+found|System Volume Information|\$RECYCLE\.BIN"
+_STRAY = re.compile(rf"(?:^|/)(?:\.(?!\.?/)|(?:{_SYSTEM_FOLDERS})/|Thumbs\.db$|desktop\.ini$)")
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?![a-z])", flags=re.IGNORECASE
 )

@@ -82,7 +82,7 @@ def _class_names(schema: Any, label: str | None) -> list[str]:
     try:
         features = msgspec.json.decode(schema.metadata[b"huggingface"])["info"]["features"]
         return msgspec.convert(features[label]["names"], list[str])
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, msgspec.DecodeError):
         return []
 
 

@@ -28,6 +28,7 @@ def scan(location: str) -> ShardIndex:
     plain = storage.is_plain(location)
     path = Path(location) if plain else storage.plain_copy(location)
     grouper: Grouper[Row] = Grouper()
+    escaped = False
     with path.open("rb", buffering=1 << 20) as file:
         for name, offset, size, ours in tar.members(file, storage.shown(location), 0, path.stat().st_size):
             if not (role := grouper.wants(name)):
@@ -41,8 +42,9 @@ def scan(location: str) -> ShardIndex:
                 grouper.add_image(name, (offset, 0, 0, 0, 0, 1, 0, TOO_MANY_BYTES), ours)
             escaped = ours
     samples = grouper.samples()
-    # Images and nothing else, from another tool, are an archived folder.
-    by_folder = bool(samples) and not escaped and not grouper.other_fields.keys() & {"cls", "json"}
+    # Another tool's images, with no labels and no metadata for each, are an archived folder.
+    described = grouper.other_fields["json"] + grouper.other_fields["cls"] >= len(samples)
+    by_folder = not (described or escaped or any(sample.label is not None for sample in samples))
     name = storage.split(location)[1]
     return tabulate(name, stamp, samples, plain=plain, by_folder=by_folder, grouper=grouper)
 

@@ -10,7 +10,7 @@ from . import labelling, manifest, storage
 from .archives import Container, list_archive
 from .errors import ShardError
 from .grouping import Label
-from .labels import TABLE_EXTENSIONS, Row, read_table
+from .labels import TABLE_EXTENSIONS, Row, check_slips, read_table
 from .listing import Listing, walk
 from .names import (
     archive_stem,
@@ -129,6 +129,7 @@ def _list_table(path: Path, listing: Listing, column: str | None) -> None:
             f"{some(row.file for row in missing)}. Paths start from {folder}. To label the images of another "
             f"folder, name that folder as the source and this file with --labels."
         )
+    listing.rows = rows
     listing.labelled = any(row.label is not None for row in rows)
 
 
@@ -139,8 +140,8 @@ def label_items(
     items = listing.items
     known: set[Label]
     if table:
-        labels, known = labelling.from_file(items, table, source, column)
-        listing.classes = []
+        labels, listing.rows = labelling.from_file(items, table, source, column)
+        known, listing.classes = {row.label for row in listing.rows}, []
     else:
         labels = [item.label for item in items] if listing.labelled else labelling.from_folders(items)
         if classes and listing.classes:  # renumber by name
@@ -148,7 +149,8 @@ def label_items(
                 listing.classes[x] if isinstance(x, int) and x < len(listing.classes) else x for x in labels
             ]
         known = set(labels)
-    if table or is_table(source):
+    if listing.rows and not classes:
+        check_slips(table or Path(source), listing.rows)
         known |= labelling.from_sibling_tables(table or Path(source), known, column)
     if any(isinstance(label, str) for label in known):
         known |= labelling.from_sibling_folders(Path(source), known)

@@ -75,7 +75,7 @@ def is_plain(location: str) -> bool:
 def plain_copy(location: str, folder: Path | None = None, progress: Progress | None = None) -> Path:
     """A local, uncompressed copy in `folder` (by default the cache), made once for each version."""
     folder = folder or cache_dir() / "unpacked"
-    version, stem = stamp(location), digest_of(split(location))
+    version, stem = stamp(location), digest_of([location])
     copy = folder / stem / digest_of(version)
     if copy.exists():
         return copy

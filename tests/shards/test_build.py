@@ -275,3 +275,15 @@ def test_hugging_face_parquet(tmp_path):
 def test_a_source_with_no_images_says_what_it_holds(tmp_path):
     with pytest.raises(ShardError, match=r"no images: 2 \.cr2 files"):
         build(write_folder(tmp_path / "in", {"a.CR2": b"", "b.cr2": b""}), tmp_path / "out")
+
+
+def test_shards_with_only_captions_do_not_become_classes(tmp_path):
+    shards = {f"{n}.tar": tar_bytes({f"{n}.jpg": photo(n), f"{n}.txt": b"a caption"}) for n in range(2)}
+    assert build(write_folder(tmp_path / "in", shards), tmp_path / "out").labels.tolist() == [-1, -1]
+
+
+def test_too_little_space_is_refused_before_packing(pets, tmp_path, monkeypatch):
+    usage = builder.shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(builder.shutil, "disk_usage", lambda folder: usage)
+    with pytest.raises(ShardError, match="GB free"):
+        build(pets, tmp_path / "out")

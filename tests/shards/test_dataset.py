@@ -148,7 +148,13 @@ def test_a_read_only_folder_is_indexed_in_the_cache(folder, cache, monkeypatch, 
 def test_a_damaged_index_is_made_again_and_a_strangers_file_is_left(folder):
     path = open_dataset(folder).index_paths[0]
     whole = path.read_bytes()
-    for damaged in (b"", whole[:10], whole[:-1], whole.replace(b'"samples":4', b'"samples":3')):
+    for damaged in (
+        b"",
+        whole[:10],
+        whole[:-1],
+        whole[:-1] + b"?",
+        whole.replace(b'"samples":4', b'"samples":3'),
+    ):
         path.unlink()
         path.write_bytes(damaged)
         assert open_dataset(folder).read([11]) == [photo(11)]

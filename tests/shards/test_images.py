@@ -83,6 +83,7 @@ def test_an_animation_gives_its_first_frame():
     assert open_rgb(encode(red, "GIF", save_all=True, append_images=[blue])).getpixel((0, 0)) == (255, 0, 0)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"])
 def test_a_cut_file_is_bad_wherever_it_is_cut(kind):
     data = photo(size=(40, 30), kind=kind)

@@ -66,6 +66,11 @@ def test_a_label_file_as_people_save_it(label, text):
         (PLAIN + 'e.jpg,"owl\nf.jpg,cat\n', "line 5.*quotes"),
         ("file,kind,age\na.jpg,owl,3\n", "--label-column"),
         ("a.jpg,99999999999\n", "line 1.*limit"),
+        ("a.jpg;3\nd.png;1.000\n", "line 2: '1.000' is not a class"),
+        ("a.jpg,0.5\n", "line 1: '0.5' is not a class"),
+        ("a.jpg,owl\nd.png,#REF!\n", "line 2: '#REF!' is not a class"),
+        ("a.jpg,3\nb c.jpg,4\nd.png,about 3\n", "line 3: 'about 3' stands among class numbers"),
+        ("a.jpg,owl\nd.png,Owl.\n", "line 2: 'Owl.' is nearly 'owl' of line 1"),
         ("x.jpg,owl\n", "labels none of the images"),
         ("owl\ncat\n", "each of the 3: it has 2 lines"),
         ("", "names none"),
@@ -93,6 +98,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, table, se
 def test_numbers_stay_and_gaps_are_announced(label, said):
     assert label("a.jpg 65\nb c.jpg 7.0\nx.jpg 1\n", "val.txt") == {"a.jpg": 65, "b c.jpg": 7, "d.png": None}
     assert "x.jpg" in said[0] and "no label: d.png" in said[1]
+    assert list(label("a.jpg;1.2E+01\nb c.jpg;3,0\nd.png;\uff15").values()) == [12, 3, 5]
+    assert label("a.jpg,A\nd.png,a\n", classes=["a", "A"])["a.jpg"] == "A"
     assert label("a.jpg,1\nd.png,-1\n", classes=["owl", "cat"])["a.jpg"] == "cat"
     with pytest.raises(ShardError, match="label 2, but only 2 class names"):
         label("a.jpg,2\n", classes=["owl", "cat"])

@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Builds an image with buildah, on a base made by debootstrap, and runs the demo in it: as a UID with no passwd
+# entry, on a read-only root, with 64 MB of shared memory. It needs root, but no engine and no image registry.
+#
+#     docker/check-image.sh [cpu|cuda] [OPTIONS FOR buildah build]
+#
+# The images stay, so that a second run is quick. `buildah rmi ninefold:cpu ninefold-base` removes them.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+flavour=${1:-cpu}
+export BUILDAH_ISOLATION=chroot
+
+scratch=$(mktemp -d)
+container=
+clean_up() {
+    umount --quiet "$scratch/shm" "${root:-}" || true
+    [[ -z $container ]] || buildah rm "$container" >/dev/null
+    rm -rf --one-file-system "$scratch"
+}
+trap clean_up EXIT
+
+if ! buildah inspect --type image ninefold-base &>/dev/null; then
+    debootstrap --variant=minbase bookworm "$scratch/base"
+    # A site that inspects TLS has its own authorities, which pip must trust.
+    [[ ! -d /usr/local/share/ca-certificates ]] || cp -r /usr/local/share/ca-certificates "$scratch/base/usr/local/share"
+    base=$(buildah from scratch)
+    buildah add --quiet "$base" "$scratch/base" /
+    buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$base"
+    buildah commit --quiet --rm "$base" ninefold-base
+fi
+buildah build --layers --pull-never --file docker/Dockerfile --tag "ninefold:$flavour" \
+    --build-arg BASE=localhost/ninefold-base --build-arg "FLAVOUR=$flavour" "${@:2}" .
+
+container=$(buildah from --pull-never "ninefold:$flavour")
+root=$(buildah mount "$container")
+mkdir -m 1777 "$scratch"/{shm,tmp,work}
+mount -t tmpfs -o size=64m shm "$scratch/shm"
+run() {
+    buildah run --user 54321:54321 --volume "$scratch/shm:/dev/shm" --volume "$scratch/tmp:/tmp" \
+        --volume "$scratch/work:/work" "$container" -- "$@"
+}
+run true # buildah makes its mount points in the root, while it still can
+mount --bind -o ro "$root" "$root"
+run grep -q '^[^ ]* / [^ ]* ro,' /proc/mounts
+
+run ninefold demo --steps 60
+train=(pretrain pirl-small --data runs/demo/photos/train --set max_steps=5 --set batch_size=16)
+run ninefold-launch --standalone --nproc-per-node 2 -- "${train[@]}" --out two-ranks
+if [[ $flavour == cuda ]]; then
+    for backend in dali ffcv; do
+        run ninefold "${train[@]}" --out "$backend" --set "loader.backend=$backend"
+    done
+fi
+echo "ninefold:$flavour works."

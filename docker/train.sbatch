@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+#     sbatch [OPTIONS] docker/train.sbatch IMAGE pretrain pirl --data DATA --out RUN ...
+#
+# IMAGE is a .sif file for Apptainer. Anything else goes to Enroot, through Slurm's pyxis plug-in.
+# Options on sbatch's command line replace those below. From the environment:
+#     MOUNTS          folders that the job needs besides the current one, as HOST:INSIDE[:ro],...
+#     RANKS_PER_NODE  by default, one for each GPU
+#
+#SBATCH --job-name=ninefold
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+image=${1:?Give an image, then the arguments for ninefold.}
+shift
+mounts=$PWD:$PWD${MOUNTS:+,$MOUNTS}
+if [[ $image == *.sif ]]; then
+    container=(apptainer exec ${SLURM_JOB_GPUS:+--nv} --bind "$mounts" --pwd "$PWD" "$image")
+else
+    container=(--container-image="$image" --container-mounts="$mounts" --container-workdir="$PWD")
+fi
+unset PYTHONHOME PYTHONPATH # both runtimes pass the environment in
+
+# One node's exit must not kill the others, or srun would report 137 in place of their own codes.
+code=0
+srun --kill-on-bad-exit=0 --cpu-bind=none "${container[@]}" ninefold-launch \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" --max-restarts 3 \
+    --rdzv-backend c10d --rdzv-endpoint "$(hostname):$((10000 + SLURM_JOB_ID % 10000))" \
+    --rdzv-id "$SLURM_JOB_ID" --rdzv-conf read_timeout=600 -- "$@" || code=$?
+
+# 138 and 143 are the same two signals, when they come while the container is still starting.
+# scancel never gets this far: it ends this script too.
+case $code in
+75 | 138 | 143) scontrol requeue "$SLURM_JOB_ID" ;;
+esac
+exit "$code"

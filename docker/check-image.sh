@@ -6,14 +6,18 @@
 #
 # The images stay, so that a second run is quick. `buildah rmi ninefold:cpu ninefold-base` removes them.
 set -euo pipefail
+if [[ -z ${OWN_MOUNTS:-} ]]; then # so that no mount below shows on the host
+    OWN_MOUNTS=1 exec unshare --mount "$0" "$@"
+fi
 cd "$(dirname "$0")/.."
 flavour=${1:-cpu}
 export BUILDAH_ISOLATION=chroot
 
 scratch=$(mktemp -d)
+mkdir "$scratch/root"
 container=
 clean_up() {
-    umount --quiet "$scratch/shm" "${root:-}" || true
+    umount --quiet --recursive "$scratch/root" || true
     [[ -z $container ]] || buildah rm "$container" >/dev/null
     rm -rf --one-file-system "$scratch"
 }
@@ -31,17 +35,21 @@ fi
 buildah build --layers --pull-never --file docker/Dockerfile --tag "ninefold:$flavour" \
     --build-arg BASE=localhost/ninefold-base --build-arg "FLAVOUR=$flavour" "${@:2}" .
 
+# `buildah run` needs a root that it can write, so the sandbox is made here.
 container=$(buildah from --pull-never "ninefold:$flavour")
 root=$(buildah mount "$container")
-mkdir -m 1777 "$scratch"/{shm,tmp,work}
-mount -t tmpfs -o size=64m shm "$scratch/shm"
+variables=$(buildah inspect --format '{{range .OCIv1.Config.Env}}{{.}} {{end}}' "$container")
+cp /etc/hosts "$root/etc/hosts"
+mount --bind -o ro "$root" "$scratch/root"
+mount -t proc proc "$scratch/root/proc"
+mount --bind /sys "$scratch/root/sys"
+mount --bind /dev "$scratch/root/dev"
+mount -t tmpfs -o size=64m shm "$scratch/root/dev/shm"
+mount -t tmpfs scratch "$scratch/root/tmp"
+mount -t tmpfs work "$scratch/root/work"
 run() {
-    buildah run --user 54321:54321 --volume "$scratch/shm:/dev/shm" --volume "$scratch/tmp:/tmp" \
-        --volume "$scratch/work:/work" "$container" -- "$@"
+    chroot --userspec 54321:54321 "$scratch/root" env -i -C /work -S "HOME=/ $variables" "$@"
 }
-run true # buildah makes its mount points in the root, while it still can
-mount --bind -o ro "$root" "$root"
-run grep -q '^[^ ]* / [^ ]* ro,' /proc/mounts
 
 run ninefold demo --steps 60
 train=(pretrain pirl-small --data runs/demo/photos/train --set max_steps=5 --set batch_size=16)

@@ -16,6 +16,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -88,22 +89,30 @@ def shard_writer_loop(source: Path, out: Path) -> None:
             writer.write({"__key__": f"{i:08d}", "jpg": path.read_bytes(), "cls": classes[path.parent]})
 
 
+def bare_copy(source: Path, out: Path) -> None:
+    """The floor on one thread: the same bytes into one file, synced."""
+    out.mkdir()
+    with (out / "all").open("wb", buffering=1 << 20) as file:
+        file.writelines(path.read_bytes() for path in source.rglob("*.*"))
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def measure_packing(source: Path, out: Path, rounds: int = 5) -> dict[str, float]:
-    """Medians of rounds in which the two take turns."""
-    jobs = {"ninefold": lambda: build(source, out), "shard_writer": lambda: shard_writer_loop(source, out)}
+    """Images a second: medians of rounds in which the three take turns."""
+    jobs = {"ninefold": build, "shard_writer": shard_writer_loop, "bare_copy": bare_copy}
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
             os.sync()
-            times[name].append(timed(job))
+            times[name].append(timed(partial(job, source, out)))
             shutil.rmtree(out)
     sizes = [path.stat().st_size for path in source.rglob("*") if path.is_file()]
     result: dict[str, float] = {"images": len(sizes), "mean_bytes": round(statistics.mean(sizes))}
     for clock, place in (("cpu", 0), ("wall", 1)):
-        ours, theirs = (statistics.median(pair[place] for pair in times[name]) for name in jobs)
-        result[f"ninefold_per_{clock}_second"] = round(len(sizes) / ours)
-        result[f"shard_writer_per_{clock}_second"] = round(len(sizes) / theirs)
-        result[f"{clock}_speed_up"] = round(theirs / ours, 2)
+        seconds = {name: statistics.median(pair[place] for pair in times[name]) for name in jobs}
+        result |= {f"{name}_per_{clock}_second": round(len(sizes) / seconds[name]) for name in jobs}
+        result[f"{clock}_speed_up"] = round(seconds["shard_writer"] / seconds["ninefold"], 2)
     return result
 
 

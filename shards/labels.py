@@ -81,17 +81,9 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
     def names_file(cell: str) -> bool:
         return extension(cell) in IMAGE_EXTENSIONS or is_known(cell)
 
-    votes: Counter[tuple[str, int]] = Counter()
-    for separator in _SEPARATORS:
-        for _, cells in islice(_rows(lines, separator, path, strict=False), _LOOKED_AT):
-            for place, cell in enumerate(cells):
-                named = extension(cell) in IMAGE_EXTENSIONS
-                # "cat,1.jpg" looks like a file name too, so one that exists counts for far more.
-                votes[separator, place] += (4 * _LOOKED_AT if cell and is_known(cell) else 0) * (1 + named)
-                votes[separator, place] += named * (1 + (len(cells) > 1))
-    if not +votes:
+    if not (votes := _votes(lines, path, is_known)):
         return []
-    (separator, files), _ = votes.most_common(1)[0]
+    (separator, files), most = votes.most_common(1)[0]
     rows = list(_rows(lines, separator, path, strict=True))
     first = next(r for r, (_, cells) in enumerate(rows) if names_file(_cell(cells, files)))
     above, rows = rows[:first], rows[first:]
@@ -106,6 +98,12 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
     column = pick_label_column(headings, label_column, str(path))
     if column is None and used:
         column = _only_column(path, rows, used, headings)
+    rivals = [c for c in used if c != column and votes[separator, c] > 0.9 * most]
+    if column == files or (rivals and extension(rows[0][1][files]) not in IMAGE_EXTENSIONS):
+        raise ShardError(
+            f"{path}, line {rows[0][0]}: it is not clear which column names the files. "
+            "Write their names with the extension, or delete the columns that are not needed."
+        )
     boxes = column is not None and _cell(headings, column) == "PredictionString"  # Kaggle's ImageNet
     width = max(len(headings), (column or 0) + 1)
     table = []
@@ -122,6 +120,22 @@ def read_table(path: Path, is_known: Callable[[str], bool], label_column: str | 
         if name := _cell(cells, files):
             table.append(Row(line, name.replace("\\", "/").removeprefix("./"), label))
     return table
+
+
+def _votes(lines: list[str], path: Path, is_known: Callable[[str], bool]) -> Counter[tuple[str, int]]:
+    """How well each (separator, column) does as the names of files, by its distinct cells."""
+    votes: Counter[tuple[str, int]] = Counter()
+    for separator in _SEPARATORS:
+        rows = islice(_rows(lines, separator, path, strict=False), _LOOKED_AT)
+        alone = {
+            (place, cell): len(cells) == 1 for _, cells in rows for place, cell in enumerate(cells) if cell
+        }
+        for (place, cell), whole_line in alone.items():
+            named = extension(cell) in IMAGE_EXTENSIONS
+            # The whole line "cat,1.jpg" looks like a file name too, so one that exists counts for far more.
+            exists = 4 * _LOOKED_AT * (1 + named) if is_known(cell) else 0
+            votes[separator, place] += exists + named * (2 - whole_line)
+    return +votes
 
 
 def parse_label(text: str, path: Path, line: int) -> Label:

@@ -134,6 +134,15 @@ def test_names_that_fit_several_images_and_orders_that_are_unclear_are_refused(t
             build(source, tmp_path / "out", labels=write_folder(tmp_path, {"l.txt": text}) / "l.txt")
 
 
+def test_numbers_as_file_names_are_told_from_labels_and_row_numbers(tmp_path):
+    source, table = write_folder(tmp_path / "in", photos("0.jpg", "1.jpg", "2.jpg")), tmp_path / "l.csv"
+    table.write_text("label,id\n1,2\n0,1\n1,0\n")
+    assert build(source, tmp_path / "out", labels=table).labels.tolist() == [1, 0, 1]
+    table.write_text(",id,label\n0,2,owl\n1,0,cat\n2,1,cat\n")
+    with pytest.raises(ShardError, match="which column names the files"):
+        build(source, tmp_path / "out", labels=table)
+
+
 def test_a_list_of_files_is_a_source(tmp_path):
     write_folder(tmp_path, photos("im/a, 1.jpg", "im/b.jpg", "im/unlisted.jpg"))
     lists = {"l.csv": b'im\\b.jpg;owl\n"im/a, 1.jpg";cat\n', "l.txt": b"im/a, 1.jpg\nim/b.jpg\n"}

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ..shards.errors import NinefoldError
-from . import demo, evaluate, inspect, shards, train
+from . import demo, evaluate, inspect, profile, shards, train
 from .console import err
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 app.add_typer(shards.app, name="shards")
 for command in (
-    demo.demo, inspect.doctor, inspect.recipes, inspect.preview, train.pretrain,
+    demo.demo, inspect.doctor, inspect.recipes, inspect.preview, train.pretrain, train.sweep, profile.profile,
     evaluate.evaluate, evaluate.embed, evaluate.export,
 ):  # fmt: skip
     app.command()(command)
@@ -38,4 +38,4 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="ninefold")
     except (NinefoldError, OSError) as error:
         err.print(f"Error: {error}", style="red")
-        sys.exit(1)
+        sys.exit(getattr(error, "exit_status", 1))

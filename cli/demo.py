@@ -8,7 +8,7 @@ import typer
 from .console import err, out, progress_bar
 from .evaluate import export
 from .inspect import preview
-from .train import finish, train
+from .train import pretrain
 
 STEPS, BATCH = 600, 64
 
@@ -25,7 +25,6 @@ def demo(
     """Pack, preview, pretrain, evaluate and export, in about a minute on a CPU."""
     from ..pipelines.photos import cut_photos
     from ..shards import open_dataset
-    from ..train import load_recipe
 
     folder = folder or Path("runs", f"demo-{data.resolve().name}" if data else "demo")
     photos, held_out = (data, data) if data else (folder / "photos" / "train", folder / "photos" / "val")
@@ -55,12 +54,7 @@ def demo(
 
     err.print("Pretraining pirl-small.", style="bold")
     run = folder / "run"
-    finish(
-        *train(
-            load_recipe("pirl-small", settings), [str(photos)], run, [str(held_out)] if labelled else None
-        ),
-        run,
-    )
+    pretrain("pirl-small", [str(photos)], run, [str(held_out)] if labelled else None, settings)
     export(str(run), folder / "trunk.pt")
     out.print(
         f"\nViews:  {folder / 'preview.png'}\nTrunk:  {folder / 'trunk.pt'}\nReport: {run / 'report.html'}"

@@ -1,27 +1,36 @@
-"""`ninefold pretrain`."""
+"""`ninefold pretrain` and `sweep`."""
 
+import json
+import math
 import signal
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .console import err, progress_bar
+from ..shards.files import atomic_write
+from .charts import save_lines
+from .console import err, out, progress_bar
 from .options import Data, Overrides, RecipeName, joined
 
 if TYPE_CHECKING:
-    from ..train import Recipe, Result
+    from ..train import Recipe
 
 EXIT_REQUEUE = 75  # EX_TEMPFAIL: stopped by a signal, with a checkpoint; run the same command again
 QUIET_SECONDS = 15  # between lines, when standard error is a log file
+
+Val = Annotated[list[str] | None, typer.Option(metavar="DATA", help="Labelled images for the k-NN monitor.")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Also log to RUN/tensorboard.")]
 
 
 class LiveLine:
     """A progress bar with the latest figures on a terminal, and a line now and then in a log."""
 
-    def __init__(self, bar: Any) -> None:
-        self._bar, self._figures, self._printed = bar, "", 0.0
+    def __init__(self, bar: Callable[..., None]) -> None:
+        self._bar, self._figures, self._printed = bar, "", -math.inf
 
     def progress(self, what: str, done: int, total: int) -> None:
         self._bar(what, done, total, self._figures if what == "Training" else "")
@@ -29,7 +38,7 @@ class LiveLine:
     def log(self, metrics: dict[str, Any]) -> None:
         self._figures = (
             f"epoch {metrics['epoch']:.1f}  loss {metrics['loss']:.3f}  "
-            f"{metrics['images_per_second']:,.0f} images/s  data wait {metrics['data_wait']:.0%}"
+            f"{metrics['images_per_second']:,.0f} images/s  wait {metrics['data_wait']:.0%}"
         )
         if "knn_top1_untrained" in metrics:
             err.print(f"k-NN top-1 before training: {metrics['knn_top1_untrained']:.1f}%")
@@ -39,46 +48,111 @@ class LiveLine:
             self._printed = time.monotonic()
 
 
-def train(recipe: "Recipe", data: list[str], out: Path, val: list[str] | None) -> "tuple[Result, bool]":
-    """Returns the result, and whether this is the first rank."""
-    from .. import evaluate, shards
+@contextmanager
+def trainer(
+    first: "Recipe", data: list[str], val: list[str] | None, tensorboard: bool = False
+) -> Iterator[tuple[Callable[["Recipe", Path], None], bool]]:
+    """Gives a function that trains a recipe into a folder, and whether this is the first rank."""
+    from ..evaluate import knn_monitor
+    from ..shards import open_dataset
     from ..train import pretrain
+    from ..train.tensorboard import TensorBoardLogger
 
-    with progress_bar() as bar:
-        # Before the ranks meet, so that none of them waits in a collective while another indexes.
-        dataset = shards.open_dataset(data, progress=bar)
-        held_out = shards.open_dataset(val, progress=bar) if val else None
-        with joined(recipe.device, recipe.rank_timeout) as ranks:
-            line = LiveLine(bar)
-            progress = line.progress if ranks.first else None
-            monitor = evaluate.knn_monitor(recipe, dataset, held_out, ranks, progress) if held_out else None
-            return pretrain(
-                recipe, dataset, out, ranks, monitor=monitor, loggers=[line.log], progress=progress
-            ), ranks.first
-
-
-def finish(result: "Result", first: bool, out: Path) -> None:
-    if result.signal:
-        if first:
+    def train(recipe: "Recipe", run: Path) -> None:
+        line = LiveLine(bar)
+        progress = line.progress if ranks.first else None
+        monitor = knn_monitor(recipe, dataset, held_out, ranks, progress) if held_out else None
+        with ExitStack() as stack:
+            extra = (
+                [stack.enter_context(closing(TensorBoardLogger(run / "tensorboard")))] if tensorboard else []
+            )
+            result = pretrain(
+                recipe, dataset, run, ranks, monitor=monitor, loggers=[line.log, *extra], progress=progress
+            )
+        if ranks.first and result.signal:
             name = signal.Signals(result.signal).name
             err.print(
                 f"Stopped by {name} at step {result.step:,}, with a checkpoint. The same command resumes."
             )
-        raise typer.Exit(130 if result.signal == signal.SIGINT else EXIT_REQUEUE)
-    if first:
-        err.print(f"Done at step {result.step:,}. The report is {out / 'report.html'}")
+        elif ranks.first:
+            err.print(f"Done at step {result.step:,}. The report is {run / 'report.html'}")
+        if result.signal:
+            raise SystemExit(130 if result.signal == signal.SIGINT else EXIT_REQUEUE)
+
+    with progress_bar() as bar:
+        # Before the ranks meet, so that none of them waits in a collective while another indexes.
+        dataset = open_dataset(data, progress=bar)
+        held_out = open_dataset(val, progress=bar) if val else None
+        with joined(first.device, first.rank_timeout) as ranks:
+            yield train, ranks.first
 
 
 def pretrain(
     recipe: RecipeName,
     data: Data,
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. The same command resumes it.")],
-    val: Annotated[
-        list[str] | None, typer.Option(metavar="DATA", help="Labelled images for the k-NN monitor.")
-    ] = None,
+    run: Annotated[
+        Path, typer.Option("--out", metavar="RUN", help="The run folder. The same command resumes it.")
+    ],
+    val: Val = None,
     overrides: Overrides = None,
+    tensorboard: TensorBoard = False,
 ) -> None:
     """Train a trunk without labels."""
     from ..train import load_recipe
 
-    finish(*train(load_recipe(recipe, overrides or ()), data, out, val), out)
+    chosen = load_recipe(recipe, overrides or ())
+    with trainer(chosen, data, val, tensorboard) as (train, _):
+        train(chosen, run)
+
+
+def sweep(
+    recipe: RecipeName,
+    data: Data,
+    folder: Annotated[
+        Path, typer.Option("--out", metavar="DIR", help="Holds a run for each point. Resumes.")
+    ],
+    overrides: Annotated[
+        list[str], typer.Option("--set", metavar="KEY=A,B,...", help="One setting's values.")
+    ],
+    val: Val = None,
+    tensorboard: TensorBoard = False,
+) -> None:
+    """Pretrain on every combination of some settings, and plot k-NN top-1 (without --val, the loss)."""
+    from ..train.meter import Diverged
+    from ..train.sweep import grid
+
+    points, metric, diverged = grid(recipe, overrides, folder), "knn_top1" if val else "loss", set()
+    with trainer(points[0].recipe, data, val, tensorboard) as (train, first):
+        for point in points:
+            if first:
+                err.print(point.folder.name, style="bold")
+            try:
+                train(point.recipe, point.folder)
+            except Diverged as error:  # a result like any other: the rest of the grid still runs
+                diverged.add(point.folder)
+                err.print(str(error), style="yellow")
+    if not first:
+        return
+
+    scores = [None if point.folder in diverged else point.score(metric) for point in points]
+    across, *others = points[0].values
+    lines: dict[str, list[float]] = {}
+    for point, score in zip(points, scores, strict=True):
+        out.print(f"{point.folder.name}  {metric} {'none' if score is None else f'{score:.3f}'}")
+        lines.setdefault(", ".join(f"{key}={point.values[key]}" for key in others), []).append(
+            math.nan if score is None else score
+        )
+    rows = [
+        {"settings": point.values, "run": point.folder.name, metric: score}
+        for point, score in zip(points, scores, strict=True)
+    ]
+    with atomic_write(folder / "sweep.json") as file:
+        file.write(json.dumps(rows, indent=2).encode())
+    save_lines(
+        folder / "sweep.png",
+        list(dict.fromkeys(point.values[across] for point in points)),
+        lines,
+        across,
+        metric,
+    )
+    err.print(f"Wrote {folder / 'sweep.json'} and {folder / 'sweep.png'}")

@@ -22,7 +22,7 @@ def logits(
     `negatives` are row numbers: (N,) shared by the batch, or (T, B, N). Returns the positives' logits
     (T, B) and the negatives' (T, B, N). With `mask_own`, a sample's own row adds nothing as a negative.
     """
-    with torch.autocast(rows.device.type if rows.device.type != "meta" else "cpu", enabled=False):
+    with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
         queries = queries / temperature
         positive = (queries * rows.index_select(0, ids)).sum(-1)
         if negatives.ndim == 1:

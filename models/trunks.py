@@ -24,6 +24,19 @@ class Trunk(nn.Module):
         return nn.functional.adaptive_avg_pool2d(next(maps), 1).flatten(1)
 
 
+def _pad_single_pixel(_conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return nn.functional.pad(inputs[0], (0, 1, 0, 1)) if inputs[0].shape[-1] == 1 else inputs[0]
+
+
+def _guard_strided_convolutions(trunk: nn.Module) -> None:
+    """On a CPU in bfloat16, torch leaves part of the weight gradient uninitialised when a strided convolution
+    gets a 1x1 map, as small tiles make. A row and column of zeros avoids that and changes no result.
+    """
+    for module in trunk.modules():
+        if isinstance(module, nn.Conv2d) and module.stride == (2, 2):
+            module.register_forward_pre_hook(_pad_single_pixel)
+
+
 class ResNet(Trunk):
     """torchvision's ResNet, with its keys and initial weights, less `fc`."""
 
@@ -40,6 +53,7 @@ class ResNet(Trunk):
             stock.layer4,
         )
         self.width = stock.fc.in_features
+        _guard_strided_convolutions(self)
 
     def maps(self, images: Tensor) -> Iterator[Tensor]:
         x = self.relu(self.bn1(self.conv1(images)))
@@ -70,6 +84,7 @@ class SmallTrunk(Trunk):
             *(Conv2dNormActivation(a, b, stride=stride) for a, b, stride in self.shape)
         )
         self.width = self.shape[-1][1]
+        _guard_strided_convolutions(self)
 
     def maps(self, images: Tensor) -> Iterator[Tensor]:
         for block in self.features:

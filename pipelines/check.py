@@ -25,11 +25,11 @@ class Difference:
 
 def compare_with_cpu(loader: Loader, samples: int = 16) -> Difference:
     """Decodes and renders the start of the first batch both ways. Raises `Mismatch` past the tolerances."""
-    order = replace(loader.order, rank=0, world_size=1)
-    ids = order.ids(0, 0)[:samples]
+    ids = loader.order.ids(0, 0)[:samples]
+    ids = ids if len(ids) else np.zeros(1, np.int64)  # a rank may have no part in a very small set
     settings = replace(loader.settings, backend="cpu", threads=1)
     with Loader(
-        loader.dataset, loader.views, order, settings, torch.device("cpu"), loader.dtype
+        loader.dataset, loader.views, loader.order, settings, torch.device("cpu"), loader.dtype
     ) as reference:
         reference.bad = loader.bad
         job = loader.read(ids)

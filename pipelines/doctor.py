@@ -44,5 +44,5 @@ def examine(device: torch.device) -> Iterator[Finding]:
                         backend, "broken", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
                     )
                 else:
-                    detail = f"Differs from cpu by {gap.decode:.2f} grey levels after decoding, {gap.render:.2f} after rendering."
+                    detail = f"Grey levels from cpu: {gap.decode:.2f} decoding, {gap.render:.2f} rendering."
                     yield Finding(backend, "ok", detail)

@@ -1,7 +1,8 @@
 """Chooses a device and a backend, and makes the loader."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .order import Order
 from .render import DTYPES
 from .settings import BackendName, LoaderSettings
 from .views import Views
+from .window import WindowOrder
 
 log = logging.getLogger("ninefold")
 
@@ -33,6 +35,11 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     return torch.device("cuda", int(number) if number else torch.cuda.current_device())
 
 
+@cache
+def _announce(backend: str) -> None:
+    log.info("Decoding with the %s backend.", backend)
+
+
 def make_loader(
     data: Dataset | Data,
     views: Views,
@@ -44,6 +51,8 @@ def make_loader(
     rank: int = 0,
     world_size: int = 1,
     drop_last: bool | None = None,
+    lanes: int = 0,
+    window: int = 4,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Loader:
@@ -51,6 +60,7 @@ def make_loader(
 
     `batch_size` is global, and each rank gets its part. Training views are shuffled and, unless
     `drop_last=False`, leave out what does not fill the last batch; `EvalView` gives every sample in id order.
+    `lanes` and `window` choose `WindowOrder` in place of a global shuffle.
     """
     wanted, where = LoaderSettings(**settings), pick_device(device)
     if dtype not in DTYPES:
@@ -65,6 +75,9 @@ def make_loader(
         rank=rank,
         world_size=world_size,
     )
+
+    if lanes:
+        order = WindowOrder(**asdict(order), starts=dataset.starts, lanes=lanes, window=window)
 
     def loader_on(backend: BackendName) -> Loader:
         return Loader(dataset, views, order, replace(wanted, backend=backend), where, dtype, progress)
@@ -84,5 +97,5 @@ def make_loader(
             break
     else:
         loader = loader_on("cpu")
-    log.info("Decoding with the %s backend.", loader.settings.backend)
+    _announce(loader.settings.backend)
     return loader

@@ -11,20 +11,24 @@ from .draws import keys, mix
 _ROUNDS = 8
 
 
-def permute(positions: NDArray[np.int64], size: int, *key: int) -> NDArray[np.int64]:
+def permute(
+    positions: NDArray[np.int64], size: int, *key: int, salt: NDArray[np.int64] | int = 0
+) -> NDArray[np.int64]:
     """Where a keyed permutation of `0..size-1` sends `positions`. It takes no memory at any size.
 
     A Feistel network permutes the next power of two; values that land past `size` go through again.
+    Positions with different `salt` go through different permutations.
     """
     bits = max((size - 1).bit_length(), 4)
     low_bits = np.uint64(bits // 2)
     low_mask, high_mask = np.uint64(2 ** (bits // 2) - 1), np.uint64(2 ** (bits - bits // 2) - 1)
     round_keys = keys(*key, count=_ROUNDS).reshape(-1, 2)
     values = positions.astype(np.uint64)
+    salts = mix(np.broadcast_to(salt, values.shape).astype(np.uint64))
     pending = np.arange(len(values))
     while len(pending):
         high, low = values[pending] >> low_bits, values[pending] & low_mask
-        for first, second in round_keys:
+        for first, second in round_keys[..., None] ^ salts[pending]:
             high = (high + mix(low ^ first)) & high_mask
             low = (low + mix(high ^ second)) & low_mask
         values[pending] = high << low_bits | low
@@ -76,5 +80,7 @@ class Order:
 
     def ids_from(self, epoch: int, position: int) -> NDArray[np.int64]:
         positions = np.arange(position, min(position + self.batch_size, self.samples))
-        positions = np.array_split(positions, self.world_size)[self.rank]
+        return self._at(epoch, np.array_split(positions, self.world_size)[self.rank])
+
+    def _at(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return permute(positions, self.samples, self.seed, epoch) if self.shuffle else positions

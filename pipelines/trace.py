@@ -17,7 +17,7 @@ def span(name: str) -> Iterator[None]:
     with torch.cuda.nvtx.range(name) if torch.cuda.is_initialized() else nullcontext():
         yield
     if events is not None:
-        thread = {"pid": 0, "tid": threading.get_native_id()}
+        thread = {"tid": threading.get_native_id()}
         events.append(
             {"ph": "X", "name": name, "ts": start * 1e6, "dur": (time.perf_counter() - start) * 1e6, **thread}
         )
@@ -27,11 +27,13 @@ def span(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def recording() -> Iterator[list[dict[str, Any]]]:
+def recording(rank: int = 0) -> Iterator[list[dict[str, Any]]]:
     """Collects every thread's spans as Chrome trace events, which Perfetto opens."""
     global _events
     _events = []
     try:
         yield _events
     finally:
+        for event in _events:
+            event["pid"] = rank
         _events = None

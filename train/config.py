@@ -103,7 +103,7 @@ def _parse(text: str, as_text: bool) -> Any:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return text
+        return float(text) if not as_text and re.fullmatch(r"\.\d+", text) else text
     return text if as_text and not isinstance(value, str) else value
 
 

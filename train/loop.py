@@ -42,7 +42,8 @@ def pretrain(
     """Trains into the run folder `out`, from its newest checkpoint if it has one."""
     with ranks.together():
         loader = build_loader(recipe, dataset, ranks, progress)
-    with loader, Run(Path(out), recipe, loader, ranks) as run, StopSignal(ranks) as stop:
+    # Signals are caught until the last checkpoint is on the disk, which is when the run is left.
+    with loader, StopSignal(ranks) as stop, Run(Path(out), recipe, loader, ranks) as run:
         step = build_step(recipe, loader, ranks, init=not run.start)
         run.restore(step)
         per_epoch, done, signal = len(loader), run.start, 0

@@ -19,6 +19,10 @@ log = logging.getLogger("ninefold")
 COLLAPSED = 0.02  # the spread of a batch's embeddings, where unrelated ones have 1
 
 
+class Diverged(NinefoldError):
+    pass
+
+
 class Stopwatch:
     """Adds up spans on the device's own clock. The host runs ahead of a GPU, so its clock would mislead."""
 
@@ -71,6 +75,12 @@ class Meter:
         yield
         self._since += time.perf_counter() - start
 
+    def lap(self) -> tuple[float, float]:
+        """The seconds spent waiting for data, and in all, since the last lap."""
+        waited, now = self._waiting.take(), time.perf_counter()
+        seconds, self._since = now - self._since, now
+        return waited, seconds
+
     def read(self, done: int) -> dict[str, float]:
         """The figures since the last reading, over all ranks. Raises if training has broken down."""
         step, ranks = self._step, self._step.ranks
@@ -79,11 +89,10 @@ class Meter:
             torch.cat([step.totals, size[None].double()])
         ).tolist()
         step.totals.zero_()
-        waited, now = self._waiting.take(), time.perf_counter()
-        seconds, self._since = now - self._since, now
+        waited, seconds = self.lap()
         # Non-finite embeddings are masked, so a network that makes nothing else would show a loss of 0.
         if not math.isfinite(loss + size) or (valid and not counted):
-            raise NinefoldError(
+            raise Diverged(
                 f"The loss is not finite by step {done:,}, so training has diverged. No checkpoint holds these "
                 "weights. Lower optimizer.lr or set optimizer.warmup_epochs, with another --out."
             )

@@ -2,6 +2,8 @@
 
 import os
 import re
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +30,10 @@ _LOST = (
     "Broken pipe",
     "Socket closed",
 )
+
+
+class RankLost(NinefoldError):
+    exit_status = 69  # EX_UNAVAILABLE: no mistake of the user's, so a scheduler may try again
 
 
 @dataclass(frozen=True)
@@ -121,8 +127,22 @@ def _first_node(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
-def is_first_process() -> bool:
-    return _launch()[0] == 0
+def _name_this_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all ranks of this start share, and no earlier start had.
+
+    torchrun's store outlives a restart, and new ranks must not read the old ones' addresses. Its restart
+    count will not do, as each node keeps its own. So each rank asks with a fresh name, and rank 0 answers.
+    """
+    name = uuid.uuid4().hex
+    if rank:
+        store.set(f"ask/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.add(f"heard/{name}", 1)
+    while not rank and store.add(f"heard/{name}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'ask/{other}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 @contextmanager
@@ -141,9 +161,8 @@ def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
         yield Ranks(device)
         return
 
-    # torchrun's store outlives a restart, and the new ranks must not read the old ones' addresses.
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=START_TIMEOUT))
-    store = dist.PrefixStore(f"ninefold/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(_name_this_attempt(dist.PrefixStore("ninefold", store), rank, size), store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=START_TIMEOUT)
     try:
         limit = timedelta(seconds=timeout)
@@ -152,7 +171,7 @@ def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and not any(sign in str(error) for sign in _LOST):
             raise
-        raise NinefoldError(
+        raise RankLost(
             f"Rank {rank} stops, because another rank has died or has been silent for {timeout:g} s. "
             f"The same command resumes from the last checkpoint. ({str(error).splitlines()[0][-200:]})"
         ) from error

@@ -38,6 +38,15 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OrderSettings:
+    lanes: int = 0  # 0 is a global shuffle; more is the window order, for data larger than a node's cache
+    window: int = 4  # shards that a lane shuffles together
+
+    def __post_init__(self) -> None:
+        require(self, "order.", {"lanes": (0, math.inf), "window": (1, math.inf)})
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     seed: int = 0
     epochs: int = 800
@@ -61,6 +70,7 @@ class Recipe:
     method: PirlSettings = field(default_factory=PirlSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     views: PirlViews = field(default_factory=PirlViews)
+    order: OrderSettings = field(default_factory=OrderSettings)
     loader: LoaderSettings = field(default_factory=LoaderSettings)
 
     def __post_init__(self) -> None:

@@ -70,7 +70,8 @@ def write_report(
     if rows:
         cards["Epoch"] = f"{rows[-1]['epoch']:.4g} of {recipe.epochs}"
         cards["Loss"] = f"{rows[-1]['loss']:.3f}"
-        cards |= {"k-NN top-1": f"{row['knn_top1']:.1f}%" for row in rows if "knn_top1" in row}
+        if scores := [row["knn_top1"] for row in rows if "knn_top1" in row]:
+            cards["k-NN top-1"] = f"{scores[-1]:.1f}%"
         cards["Images a second"] = f"{statistics.median(row['images_per_second'] for row in rows):,.0f}"
         cards["Data wait"] = f"{statistics.median(row['data_wait'] for row in rows):.1%}"
         cards["Bad samples"] = f"{rows[-1]['bad_samples']:,}"

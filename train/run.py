@@ -76,8 +76,9 @@ class Run:
     def __exit__(self, kind: object, *_: object) -> None:
         try:
             if kind is None:
-                self._writer.wait()
-                self._report()
+                with self.ranks.together():  # a launcher kills the other ranks once one has left
+                    self._writer.wait()
+                    self._report()
             else:
                 with suppress(NinefoldError):  # the curves help to explain a failure, but must not hide it
                     self._report()
@@ -127,9 +128,9 @@ class Run:
         dataset, before = self.loader.dataset, settings_from(Recipe, state["recipe"])
         if state["data"] != dataset.fingerprint:
             raise NinefoldError(
-                f"{self.folder} was trained on other data ({state['samples']:,} samples then, {len(dataset):,} now, and "
-                "the content differs), so its bank rows belong to other images. Give it the same data, or choose "
-                f"another --out and start from these weights with --set model.init={self.folder}."
+                f"{self.folder} was trained on other data ({state['samples']:,} samples then, {len(dataset):,} "
+                "now, and the content differs), so its bank rows belong to other images. Give it the same "
+                f"data, or choose another --out and start from these weights with --set model.init={self.folder}."
             )
         old, new = flatten(before), flatten(self.recipe)
         if changed := [key for key in new if old.get(key) != new[key] and not key.startswith(FREE_ON_RESUME)]:

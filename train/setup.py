@@ -31,6 +31,7 @@ def build_loader(recipe: Recipe, dataset: Dataset, ranks: Ranks, progress: Progr
         rank=ranks.rank,
         world_size=ranks.size,
         progress=progress,
+        **asdict(recipe.order),
         **asdict(recipe.loader),
     )
     if (loader.settings.backend, ranks.device.type) != ("cpu", "cpu"):
@@ -50,7 +51,8 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
         model = load_model(recipe.model.init)
         if model.name != recipe.model.trunk:
             raise NinefoldError(
-                f"model.init holds a {model.name}, but model.trunk is {recipe.model.trunk}. Set model.trunk={model.name}."
+                f"model.init holds a {model.name}, but model.trunk is {recipe.model.trunk}. "
+                f"Set model.trunk={model.name}."
             )
         trunk.load_state_dict(model.trunk.state_dict())
     if recipe.model.sync_batch_norm and ranks.size > 1:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -52,7 +53,7 @@ class Step:
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [p for p in self.parameters if p.ndim <= 1]},
         ]
-        self.optimizer = torch.optim.SGD(groups, self.lr, settings.momentum, fused=device.type != "meta")
+        self.optimizer = torch.optim.SGD(groups, self.lr, settings.momentum, fused=True)
         # Made now, and not by the first step, so that every step is the same program.
         self.momenta = {name: torch.zeros_like(p) for name, p in method.network.named_parameters()}
         for parameter, momentum in zip(self.parameters, self.momenta.values(), strict=True):
@@ -60,9 +61,11 @@ class Step:
 
         network: nn.Module = method.network
         if ranks.size > 1:
-            network = DistributedDataParallel(
-                network, process_group=ranks.group, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            with warnings.catch_warnings():  # the argument's new name is not in every torch that we support
+                warnings.filterwarnings("ignore", "`broadcast_buffers`", FutureWarning)
+                network = DistributedDataParallel(
+                    network, process_group=ranks.group, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
         self._no_sync = network.no_sync if isinstance(network, DistributedDataParallel) else nullcontext
         self._network: Callable[..., object] = network
         self._loss: Callable[..., Outcome] = method.loss

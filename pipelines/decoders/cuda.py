@@ -18,7 +18,9 @@ warnings.filterwarnings("ignore", "The image decoding and encoding capabilities"
 
 
 @triton.jit
-def _taps(low, high, position, SIDE: tl.constexpr):
+def _taps(
+    low: tl.tensor, high: tl.tensor, position: tl.tensor, SIDE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The first source pixel under the triangle filter, the filter's centre, its radius and its taps."""
     step = (high - low) / SIDE
     centre, radius = low + (position.to(tl.float32) + 0.5) * step, tl.maximum(step, 1.0)
@@ -26,13 +28,20 @@ def _taps(low, high, position, SIDE: tl.constexpr):
 
 
 @triton.jit
-def _weight(at, centre, radius, limit):
+def _weight(at: tl.tensor, centre: tl.tensor, radius: tl.tensor, limit: tl.tensor) -> tl.tensor:
     weight = tl.maximum(1.0 - tl.abs(at.to(tl.float32) + 0.5 - centre) / radius, 0.0)
     return tl.where((at >= 0) & (at < limit), weight, 0.0)
 
 
 @triton.jit
-def resize_kernel(pixels, layout, boxes, out, SIDE: tl.constexpr, BLOCK: tl.constexpr):
+def resize_kernel(
+    pixels: tl.tensor,
+    layout: tl.tensor,
+    boxes: tl.tensor,
+    out: tl.tensor,
+    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """`pixels` holds planar images end to end, and `layout` each one's (offset, width, height)."""
     image = tl.program_id(0).to(tl.int64)
     index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

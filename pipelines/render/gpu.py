@@ -23,22 +23,24 @@ MEASURE_MEAN, COLOUR, MEASURE_RANGE, STRETCH = map(tl.constexpr, range(4))
 
 
 @triton.jit
-def _clip(value, top):
+def _clip(value: tl.tensor, top: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(value, 0.0), top)
 
 
 @triton.jit
-def _luma(r, g, b):
+def _luma(r: tl.tensor, g: tl.tensor, b: tl.tensor) -> tl.tensor:
     return 0.2989 * r + 0.587 * g + 0.114 * b
 
 
 @triton.jit
-def _hue_channel(hue, low, chroma):
+def _hue_channel(hue: tl.tensor, low: tl.tensor, chroma: tl.tensor) -> tl.tensor:
     return low + chroma * _clip(2.0 - 6.0 * tl.abs(hue - tl.floor(hue + 0.5)), 1.0)
 
 
 @triton.jit
-def _jitter(op, amount, mean, r, g, b):
+def _jitter(
+    op: tl.tensor, amount: tl.tensor, mean: tl.tensor, r: tl.tensor, g: tl.tensor, b: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     if op == HUE:
         high, low = tl.maximum(tl.maximum(r, g), b), tl.minimum(tl.minimum(r, g), b)
         chroma = high - low
@@ -57,12 +59,14 @@ def _jitter(op, amount, mean, r, g, b):
 
 
 @triton.jit
-def _posterise(value, spacing):
+def _posterise(value: tl.tensor, spacing: tl.tensor) -> tl.tensor:
     return (tl.floor((value + 0.5) / spacing + 1e-6) * spacing).to(tl.uint8)
 
 
 @triton.jit
-def _sharpen_solarise(levels, inside, inner, piece, SIDE: tl.constexpr):
+def _sharpen_solarise(
+    levels: tl.tensor, inside: tl.tensor, inner: tl.tensor, piece: tl.tensor, SIDE: tl.constexpr
+) -> tl.tensor:
     here = tl.load(levels, mask=inside, other=0).to(tl.float32)
     total = 4.0 * here
     for k in tl.static_range(9):
@@ -75,14 +79,22 @@ def _sharpen_solarise(levels, inside, inner, piece, SIDE: tl.constexpr):
 
 
 @triton.jit
-def _stretch(value, ranges, used):
+def _stretch(value: tl.tensor, ranges: tl.tensor, used: tl.tensor) -> tl.tensor:
     low = tl.min(tl.load(ranges, mask=used, other=255.0), 0)
     high = tl.max(tl.load(ranges + 1, mask=used, other=0.0), 0)
     return tl.where(high > low, tl.floor((value - low) * (255.0 / tl.maximum(high - low, 1.0)) + 1e-3), value)
 
 
 @triton.jit
-def _finish(out, inside, piece, affine, r, g, b):
+def _finish(
+    out: tl.tensor,
+    inside: tl.tensor,
+    piece: tl.tensor,
+    affine: tl.tensor,
+    r: tl.tensor,
+    g: tl.tensor,
+    b: tl.tensor,
+) -> None:
     if tl.load(piece + GREY) != 0:
         r = _luma(r, g, b)
         g = r
@@ -94,9 +106,19 @@ def _finish(out, inside, piece, affine, r, g, b):
 
 @triton.jit
 def render_kernel(
-    canvases, pieces, affine, partials, levels, out, canvas_bytes, per_canvas,
-    SIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, STAGE: tl.constexpr,
-):  # fmt: skip
+    canvases: tl.tensor,
+    pieces: tl.tensor,
+    affine: tl.tensor,
+    partials: tl.tensor,
+    levels: tl.tensor,
+    out: tl.tensor,
+    canvas_bytes: tl.tensor,
+    per_canvas: tl.tensor,
+    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    STAGE: tl.constexpr,
+) -> None:
     number, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     piece = pieces + number * COLUMNS
     pixel = block * BLOCK + tl.arange(0, BLOCK)

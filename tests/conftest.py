@@ -1,0 +1,45 @@
+import logging
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import of ours
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_configure(config):
+    # Compiled kernels are kept between test runs, but nothing is left in the user's own cache.
+    kernels = config.rootpath / "build" / "kernels"
+    os.environ.setdefault("NUMBA_CACHE_DIR", str(kernels / "numba"))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and often several processes of them
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["NINEFOLD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """The command line takes over our logger, which would hide later tests' messages from `caplog`."""
+    yield
+    log = logging.getLogger("ninefold")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """Shards of 48 small JPEGs in four classes, which differ by colour."""
+    from support import jpeg, pack, texture
+
+    files = {f"class{i % 4}/{i:02d}.jpg": jpeg(texture(i, 40 + i, 48, tint=i % 4)) for i in range(48)}
+    return pack(tmp_path_factory.mktemp("toy"), files)

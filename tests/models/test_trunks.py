@@ -1,0 +1,36 @@
+import pytest
+import torch
+import torchvision
+
+from ninefold.models import TRUNKS
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_resnets_are_torchvisions_less_the_classifier(name):
+    stock, trunk, images = (
+        torchvision.models.get_model(name).eval(),
+        TRUNKS[name]().eval(),
+        torch.randn(2, 3, 40, 40),
+    )
+    stock.fc = torch.nn.Identity()
+    trunk.load_state_dict(stock.state_dict())
+    torch.testing.assert_close(trunk(images), stock(images))
+    second_stage = torch.nn.Sequential(*list(stock.children())[:6])(images)
+    torch.testing.assert_close(trunk(images, "res3"), second_stage.mean((2, 3)))
+    assert trunk(images).shape == (2, trunk.width)
+
+
+@pytest.mark.parametrize(("name", "side"), [("small", 8), ("resnet18", 16)])
+def test_tiles_that_shrink_to_one_pixel_get_true_gradients_in_bfloat16(name, side):
+    trunk = TRUNKS[name]().to(memory_format=torch.channels_last)
+    *_, last = (
+        m
+        for m in trunk.modules()
+        if isinstance(m, torch.nn.Conv2d) and m.stride == (2, 2) and m.padding == (1, 1)
+    )
+    for _ in range(3):
+        torch.full_like(last.weight, torch.nan)  # what uninitialised memory may hold
+        with torch.autocast("cpu", torch.bfloat16):
+            trunk(torch.randn(16, 3, side, side)).square().sum().backward()
+    last.weight.grad[..., 1, 1] = 0  # only the kernel's centre ever meets a pixel
+    assert not last.weight.grad.any()

@@ -1,0 +1,47 @@
+"""The JPEGs that every contender reads, as a folder and as shards."""
+
+import shutil
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ninefold.pipelines.photos import PHOTOS, cut_photos
+from ninefold.shards import NinefoldError, build
+
+from .work import Setup
+
+FEWEST, MOST = 256, 1024  # enough for a batch; few enough that raw caches are quick to write
+GRAIN = 5  # grey levels of noise, which bring smooth, enlarged crops up to ImageNet's bytes a pixel
+
+
+def prepare(setup: Setup, data: Path | None, fewest: int = FEWEST) -> str:
+    """Fills the setup's folder, and says with what."""
+    found = _find(data) if data else _make(setup.folder / "made", fewest)
+    chosen = found[:: -(-len(found) // MOST)]
+    setup.images.mkdir()
+    for number, file in enumerate(islice(cycle(chosen), max(len(chosen), fewest))):
+        shutil.copyfile(file, setup.images / f"{number:04d}.jpg")
+    with build(setup.images, setup.shards) as dataset:
+        sides = np.median(np.sort([dataset.widths, dataset.heights], axis=0), axis=1)
+        size = dataset.sizes.mean() / 1000
+    origin = f"from {data.resolve().name}" if data else "made from sample photographs, as there is no --data"
+    return f"{len(chosen):,} JPEGs {origin}: median {sides[1]:.0f}x{sides[0]:.0f} px, mean {size:.0f} kB"
+
+
+def _find(data: Path) -> list[Path]:
+    found = (file for file in data.rglob("[!.]*") if file.suffix.lower() in (".jpg", ".jpeg"))
+    if not (files := sorted(filter(Path.is_file, found))):
+        raise NinefoldError(f"There are no JPEGs under {data}. Name a folder of them, or leave --data out.")
+    return files
+
+
+def _make(folder: Path, count: int) -> list[Path]:
+    cut_photos(folder, each=-(-count // len(PHOTOS)), side=500)
+    rng, files = np.random.default_rng(0), _find(folder)
+    for file in files:
+        with Image.open(file) as square:
+            pixels = np.asarray(square)[:375] + GRAIN * rng.standard_normal((375, 500, 1), np.float32)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file, quality=95, subsampling="4:4:4")
+    return files

@@ -1,0 +1,28 @@
+"""lightly's data set and `Jigsaw` transform.
+
+They are put together as in its `PIRLTransform`, which cannot itself be used: that one cuts its tiles from
+the top left corner of the unresized source, and so fails on a small image.
+"""
+
+from lightly.data import LightlyDataset
+from lightly.transforms import Jigsaw
+from lightly.transforms.multi_view_transform import MultiViewTransform
+from torch import Tensor
+from torch.utils.data import RandomSampler
+from torchvision.transforms import Compose, RandomResizedCrop
+
+from ..work import FOREVER, VIEWS, Feed, Setup
+from .torch_data import colour, feed_from
+
+
+class Unlabelled(LightlyDataset):
+    def __getitem__(self, index: int) -> list[Tensor]:
+        return super().__getitem__(index)[0]
+
+
+def feed(setup: Setup, batch_size: int) -> Feed:
+    jigsaw = Jigsaw(VIEWS.grid, VIEWS.canvas, VIEWS.tile, transform=colour())
+    image = Compose([RandomResizedCrop(VIEWS.size, VIEWS.scale), colour()])
+    tiles = Compose([RandomResizedCrop(VIEWS.canvas, VIEWS.tile_scale), jigsaw])
+    samples = Unlabelled(str(setup.images), transform=MultiViewTransform([image, tiles]))
+    return feed_from(samples, setup, batch_size, RandomSampler(samples, num_samples=FOREVER))

@@ -1,0 +1,39 @@
+"""Pillow and torchvision's transforms, in a `DataLoader` over `webdataset`."""
+
+import io
+import random
+from typing import Any
+
+import torch
+import webdataset
+from PIL import Image
+from torch import Tensor
+from torchvision import transforms
+
+from ..work import VIEWS, Feed, Setup
+from .torch_data import colour, feed_from
+
+
+class PirlPieces:
+    def __init__(self) -> None:
+        self.view = transforms.RandomResizedCrop(VIEWS.size, VIEWS.scale)
+        self.canvas = transforms.RandomResizedCrop(VIEWS.canvas, VIEWS.tile_scale)
+        self.colour = colour()
+
+    def __call__(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        source = Image.open(io.BytesIO(sample["jpg"]))
+        source = source if source.mode == "RGB" else source.convert("RGB")
+        canvas, tiles = self.canvas(source), []
+        for cell in random.sample(range(VIEWS.grid**2), VIEWS.grid**2):
+            top, left = (
+                place * (VIEWS.tile + VIEWS.gap) + random.randint(0, VIEWS.gap)
+                for place in divmod(cell, VIEWS.grid)
+            )
+            tiles.append(self.colour(canvas.crop((left, top, left + VIEWS.tile, top + VIEWS.tile))))
+        return self.colour(self.view(source)), torch.stack(tiles)
+
+
+def feed(setup: Setup, batch_size: int) -> Feed:
+    # Resampled shards never end, so no worker idles or restarts between epochs.
+    samples = webdataset.WebDataset(setup.tars, resampled=True, shardshuffle=False).shuffle(256)
+    return feed_from(samples.map(PirlPieces()), setup, batch_size)

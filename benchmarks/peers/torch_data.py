@@ -1,0 +1,42 @@
+"""What the two peers that stand on torchvision and torch's `DataLoader` share."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, Sampler
+from torchvision import transforms
+
+from ninefold.pipelines.plan import MEAN, STD
+
+from ..work import VIEWS, Feed, Setup
+
+PREFETCH = 2  # batches a worker: the DataLoader's default
+
+
+def colour() -> transforms.Compose:
+    """One piece, from a Pillow image to a normalised tensor."""
+    return transforms.Compose(
+        [
+            transforms.ColorJitter(VIEWS.brightness, VIEWS.contrast, VIEWS.saturation, VIEWS.hue),
+            transforms.RandomGrayscale(VIEWS.greyscale),
+            transforms.RandomHorizontalFlip(VIEWS.flip),
+            transforms.ToTensor(),
+            transforms.Normalize(MEAN, STD, inplace=True),
+        ]
+    )
+
+
+def feed_from(
+    samples: Dataset[Any], setup: Setup, batch_size: int, sampler: Sampler[int] | None = None
+) -> Feed:
+    """Each of `samples` is (image, tiles)."""
+    # On one core a worker would add nothing but a copy through shared memory.
+    workers = setup.threads if setup.threads > 1 else 0
+    loader = DataLoader(samples, batch_size, sampler=sampler, num_workers=workers, pin_memory=setup.on_gpu)
+    batches = (
+        {
+            name: x.to(setup.device, non_blocking=True)
+            for name, x in zip(("image", "tiles"), pair, strict=True)
+        }
+        for pair in loader
+    )
+    return Feed(batches, ahead=PREFETCH * workers, burst=max(workers, 1))

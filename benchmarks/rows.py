@@ -1,0 +1,134 @@
+"""Every row of every table, and the order in which they run."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ninefold.pipelines import PirlViews
+
+from . import loaders, nce, render, training
+from .runner import Row
+from .work import VIEWS, Setup
+
+CPU, FULL, THREADS = "ours `cpu`", "ours `cpu`, full recipe", "ours `cpu`, 2 threads"
+OUR_DALI, CUDA = "ours `dali`", "ours `cuda`"
+OUR_JPEG, OUR_RAW = "ours `ffcv`, JPEG cache", "ours `ffcv`, raw cache"
+PILLOW, LIGHTLY, DALI = "Pillow + torchvision", "lightly", "stock DALI"
+JPEG, RAW = "stock FFCV, JPEG cache", "stock FFCV, raw cache"
+STEP, END_TO_END, SUPERVISED = "ours, step alone", "ours, end to end", "supervised, step alone"
+GRAPH = f"{STEP}, `cuda_graph=true`"
+SHARED, OWN, GATHER = "ours, shared negatives", "ours, per-sample negatives", "VISSL-style gather"
+COPY, RENDER = "plain copy", "render, full recipe, bfloat16"
+NCE_BATCHES = 32, 128
+
+_FFCV_OMITS = "two crops, each coloured as a whole; no hue, greyscale, tile offsets or shuffle"
+PEERS: dict[str, tuple[loaders.Source, tuple[str, ...], str]] = {
+    DALI: (
+        loaders.dali,
+        ("nvidia.dali",),
+        "less work: a linear colour twist in a fixed order; no tile shuffle",
+    ),
+    PILLOW: (loaders.pillow, ("webdataset",), "all the work; a `DataLoader` over `webdataset`"),
+    LIGHTLY: (loaders.lightly, ("lightly",), "all the work; reads a folder, not shards"),
+    JPEG: (
+        loaders.ffcv,
+        ("ffcv",),
+        f"less work: {_FFCV_OMITS}; JPEGs recompressed at 90, decoded for each crop",
+    ),
+    RAW: (partial(loaders.ffcv, raw=True), ("ffcv",), f"less work: {_FFCV_OMITS}"),
+}
+
+
+def at(name: str, batch_size: int) -> str:
+    return f"{name}, B = {batch_size}"
+
+
+def behind(peer: str) -> str:
+    return f"VISSL-style behind {peer}"
+
+
+def loader_batch(setup: Setup) -> int:
+    return 128 if setup.on_gpu else 32
+
+
+def _loaders(setup: Setup) -> Iterator[Row]:
+    def row(name: str, source: loaders.Source, needs: tuple[str, ...] = (), note: str = "") -> Row:
+        make = partial(loaders.alone, source=source, batch_size=loader_batch(setup))
+        return Row("loaders", name, make, note, needs, cores=0 if setup.on_gpu else 1)
+
+    cpu, ffcv = (partial(loaders.ours, backend=backend) for backend in ("cpu", "ffcv"))
+    yield row(CPU, cpu)
+    yield row(
+        FULL, partial(cpu, views=PirlViews()), note="more work: posterise, sharpen, solarise, autocontrast"
+    )
+    if setup.on_gpu:
+        yield row(CUDA, partial(loaders.ours, backend="cuda"))
+    else:
+        yield replace(row(THREADS, cpu, note="on two cores"), cores=2)
+    yield row(OUR_DALI, partial(loaders.ours, backend="dali"), ("nvidia.dali",))
+    yield row(OUR_JPEG, ffcv, ("ffcv",), "the original JPEGs")
+    yield row(OUR_RAW, partial(ffcv, cache="raw"), ("ffcv",))
+    for name, peer in PEERS.items():
+        yield row(name, *peer)
+
+
+def _nce(setup: Setup) -> Iterator[Row]:
+    contenders = {
+        SHARED: (partial(nce.ours, sampling="shared"), "one set of negatives for the batch"),
+        OWN: (partial(nce.ours, sampling="per-sample"), ""),
+        GATHER: (nce.gather, ""),
+    }
+    for size in NCE_BATCHES:
+        for name, (make, note) in contenders.items():
+            yield Row(
+                "nce", at(name, size), partial(make, batch_size=size), note, cores=0 if setup.on_gpu else 1
+            )
+
+
+def _training(setup: Setup) -> Iterator[Row]:
+    row, alone = partial(Row, "training"), training.step_alone
+    small = max(training.recipe_for(setup).batch_size // 4, 2)
+    quarters = (f"micro_batch={small}",)
+    yield row(STEP, alone, "on a resident batch")
+    if setup.on_gpu:
+        yield row(GRAPH, partial(alone, overrides=("cuda_graph=true",)))
+    yield row(f"{STEP}, `micro_batch={small}`", partial(alone, overrides=quarters))
+    yield row(
+        f"{STEP}, `pirl-reference`", partial(alone, name="pirl-reference", overrides=quarters), quarters[0]
+    )
+    yield row(SUPERVISED, training.supervised, "one view of each image, and twice the batch")
+    yield row(END_TO_END, training.end_to_end, "the default backend; the full recipe, which is more work")
+    for name, (source, needs, note) in PEERS.items():
+        yield row(behind(name), partial(training.behind, source=source), note, needs)
+
+
+def _render(setup: Setup) -> Iterator[Row]:
+    row = partial(Row, "render", cores=0 if setup.on_gpu else 1)
+    # On a GPU, a smaller batch would time the launches.
+    kernel = partial(render.kernel, batch_size=1024 if setup.on_gpu else 64)
+    yield row(COPY, render.copy)
+    yield row(RENDER, partial(kernel, views=PirlViews(), dtype=torch.bfloat16))
+    yield row("render, `photometric=0`, float32", partial(kernel, views=VIEWS, dtype=torch.float32))
+
+
+TABLES = {"loaders": _loaders, "nce": _nce, "training": _training, "render": _render}
+
+# Compiling takes much of a GPU's budget, so the rows that its targets rest on go first.
+FIRST_ON_GPU = (
+    STEP, END_TO_END, behind(DALI), OUR_DALI, SUPERVISED, COPY, RENDER,
+    CUDA, CPU, DALI, behind(PILLOW), GRAPH,
+)  # fmt: skip
+
+
+def rows_for(setup: Setup, tables: list[str]) -> list[Row]:
+    """In the order in which they are shown."""
+    return [row for table, rows in TABLES.items() if table in tables for row in rows(setup)]
+
+
+def by_importance(rows: list[Row], setup: Setup) -> list[Row]:
+    if not setup.on_gpu:
+        return rows
+    places = {name: place for place, name in enumerate(FIRST_ON_GPU)}
+    return sorted(rows, key=lambda row: (places.get(row.name, len(places)), row.table != "training"))

@@ -1,0 +1,95 @@
+"""Runs a row in a process of its own, so that no library's threads or faults reach another's figure."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from .work import Setup, Work
+
+Status = Literal["ok", "skipped", "not run", "failed"]
+CHECKOUT = Path(__file__).parent.parent
+SHORTEST = 5  # seconds of budget; with less, a process would not get past its imports
+
+
+@dataclass(frozen=True)
+class Row:
+    table: str
+    name: str
+    make: Callable[[Setup], Work]  # it is pickled, so a module's function or a `partial` of one
+    note: str = ""
+    needs: tuple[str, ...] = ()  # modules, without which the row is skipped
+    cores: int = 0  # that it is pinned to; 0 is all of them
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    status: Status
+    reason: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+def _installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # the parent of a dotted name
+        return False
+
+
+def run(row: Row, setup: Setup, seconds: float, timeout: float, budget: float = float("inf")) -> Result:
+    """A row that outlasts `timeout` has failed. One that outlasts `budget` was only too late in the queue."""
+    if missing := [module for module in row.needs if not _installed(module)]:
+        return Result(row, "skipped", f"{', '.join(missing)} is not installed")
+    if row.cores and not hasattr(os, "sched_setaffinity"):
+        return Result(row, "skipped", "this system cannot pin a process to a core")
+    if row.cores > setup.threads:
+        return Result(row, "skipped", f"it needs {row.cores} cores")
+    too_late = Result(row, "not run", "the time budget ran out")
+    if budget < SHORTEST:
+        return too_late
+
+    job, answer, log = (setup.folder / name for name in ("job.pickle", "answer.json", "row.log"))
+    job.write_bytes(pickle.dumps((row.make, setup, seconds)))
+    answer.unlink(missing_ok=True)
+    started = time.monotonic()
+    code = _call(["benchmarks.child", str(row.cores), str(job), str(answer)], log, min(timeout, budget))
+    if code == 0:
+        return Result(row, "ok", figures=json.loads(answer.read_text()))
+    if code is None and budget < timeout:
+        return too_late
+    output = log.read_text(errors="replace").strip().splitlines()[-30:]
+    print(*output, sep="\n", file=sys.stderr)
+    if code is None:
+        return Result(row, "failed", f"no answer after {time.monotonic() - started:.0f} s")
+    return Result(row, "failed", answer.read_text() if answer.exists() else f"exit status {code}")
+
+
+def _call(arguments: list[str], log: Path, limit: float) -> int | None:
+    """The exit status of a Python module, or None if it ran out of time."""
+    with log.open("wb") as output:
+        child = subprocess.Popen(
+            [sys.executable, "-m", *arguments],
+            cwd=CHECKOUT,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,  # not a new session, which Linux would schedule without regard to `nice`
+        )
+    try:
+        return child.wait(limit)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # and with it any workers that it started
+        child.wait()

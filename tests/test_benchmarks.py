@@ -1,0 +1,129 @@
+"""The peers do the work that the tables say, and the harness reports what happened. Nothing is timed."""
+
+import sys
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).parent.parent))  # benchmarks/ is not installed with the package
+
+from benchmarks import corpus, loaders, report, rows, runner, targets, timing
+from benchmarks.peers.vissl import GatherNce
+from benchmarks.work import Feed, Setup, Work
+from ninefold.models import nce, unit
+from ninefold.pipelines.plan import MEAN, STD
+from ninefold.shards import NinefoldError
+from ninefold.train.pirl import PirlSettings
+
+CPU = torch.device("cpu")
+LEFT, RIGHT = (150, 70, 50), (75, 35, 25)
+
+
+@pytest.fixture(scope="module")
+def setup(tmp_path_factory):
+    """One image, a ramp that darkens to the right, so that a flip shows in any piece."""
+    source = tmp_path_factory.mktemp("source")
+    ramp = np.linspace(LEFT, RIGHT, 320).round().astype(np.uint8)
+    Image.fromarray(np.tile(ramp, (240, 1, 1))).save(source / "ramp.jpg", quality=100, subsampling=0)
+    made = Setup(tmp_path_factory.mktemp("work"), CPU)
+    corpus.prepare(made, source, fewest=16)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("source", "module"),
+    [(partial(loaders.ours, backend="cpu"), "ninefold"), (loaders.pillow, "webdataset"),
+     (loaders.lightly, "lightly"), (loaders.dali, "nvidia.dali")],
+    ids=["ours", "pillow", "lightly", "dali"],
+)  # fmt: skip
+def test_every_piece_has_its_own_colours_and_flip(setup, source, module, monkeypatch):
+    pytest.importorskip(module)
+    monkeypatch.setattr(Setup, "threads", 1)
+    pieces = next(source(setup, 16).batches)
+    assert pieces["image"].shape == (16, 3, 224, 224) and pieces["tiles"].shape == (16, 9, 3, 64, 64)
+    assert pieces["image"].dtype == pieces["tiles"].dtype == torch.float32
+
+    mean, std = (torch.tensor(values)[:, None, None] for values in (MEAN, STD))
+    image, tiles = (pieces[name] * std + mean for name in ("image", "tiles"))
+    assert all(x.min() > -1e-3 and x.max() < 1 + 1e-3 for x in (image, tiles))
+
+    colours = tiles.mean((3, 4))
+    grey = colours.amax(2) - colours.amin(2) < 0.005
+    flipped = tiles[..., :32].mean((2, 3, 4)) < tiles[..., 32:].mean((2, 3, 4))
+    assert 0.05 < grey.float().mean() < 0.4 and 0.25 < flipped.float().mean() < 0.75
+    for choice in grey, flipped:
+        assert (choice.any(1) & ~choice.all(1)).any()
+
+    # The source has one hue throughout, so green's share beside blue's varies only by jitter.
+    hues = (colours[..., 1] - colours[..., 2]) / colours.sum(2)
+    assert torch.stack([hue[~mask].std() for hue, mask in zip(hues, grey, strict=True)]).nanmean() > 0.05
+    whole = image.mean((2, 3))
+    assert ((whole[:, 1] - whole[:, 2]) / whole.sum(1)).std() > 0.05
+
+
+def test_the_gather_loss_is_our_constant_loss():
+    torch.manual_seed(0)
+    settings, samples, ids = PirlSettings(negatives=64, tile_weight=0.3), 500, torch.tensor([3, 499, 17, 0])
+    peer = GatherNce(settings, samples, CPU)
+    peer.bank = peer.bank.double()
+    queries = unit(torch.randn(2, 4, 128, dtype=torch.float64)).requires_grad_()
+    drawn = peer.draw(ids)
+    theirs = peer.losses(queries, drawn)
+
+    logits = nce.logits(queries, ids, peer.bank, drawn[..., 1:], settings.temperature, mask_own=False)
+    log_z = (nce.mean_exp(*logits)[0].mean() * samples).log().detach()
+    terms = nce.constant_nce(*logits, log_z, samples)
+    ours = 0.3 * terms[0] + 0.7 * terms[1]
+    torch.testing.assert_close(theirs, ours)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), queries) for loss in (theirs, ours)))
+
+
+def test_warm_up_and_prefetched_batches_are_not_counted(monkeypatch):
+    now, costs = [0.0], iter([100.0, 0.0, 0.0, 0.0])  # a compilation, then three batches made meanwhile
+
+    def batches():
+        while True:
+            now[0] += next(costs, 0.01)
+            yield {}
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    feed = Feed(batches(), ahead=3)
+    figures = timing.measure(Work(lambda: next(feed.batches), 8, feed), 1, CPU)
+    assert figures["images_per_second"] == pytest.approx(800)
+
+
+def test_a_row_that_cannot_run_says_why(setup):
+    row = runner.Row("loaders", "broken", attrgetter("nothing"))
+    absent = runner.run(runner.Row("loaders", "absent", row.make, needs=("no_such.peer",)), setup, 1, 60)
+    assert (absent.status, absent.reason) == ("skipped", "no_such.peer is not installed")
+    assert runner.run(row, setup, 1, 60, budget=0).status == "not run"
+    assert runner.run(row, setup, 1, timeout=0.01).status == "failed"
+    failed = runner.run(row, setup, 1, 120)
+    assert failed.status == "failed" and failed.reason.startswith("AttributeError")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_every_target_and_priority_names_a_row(setup, device, monkeypatch):
+    monkeypatch.setattr(report.machine, "hardware", lambda _: "hardware")
+    setup = Setup(setup.folder, torch.device(device), ("precision=bf16",))
+    every = rows.rows_for(setup, list(rows.TABLES))
+    figures = dict.fromkeys([*report.COLUMNS, targets.PER_CORE], 1.0)
+    results = [runner.Result(row, "ok", figures=figures) for row in every]
+    judged = report.as_json(results, setup, "data")["targets"]
+    assert len(judged) == len(list(targets._targets(setup.on_gpu)))
+    assert not any(target["not_measured"] for target in judged)
+    assert not setup.on_gpu or set(rows.FIRST_ON_GPU) <= {row.name for row in every}
+
+    results[0] = runner.Result(every[0], "failed", "a reason")
+    text = report.as_markdown(results, setup, "data")
+    assert "**failed**: a reason" in text and "**missed**" in text
+
+
+def test_a_folder_without_jpegs_is_refused(tmp_path):
+    with pytest.raises(NinefoldError, match="no JPEGs"):
+        corpus.prepare(Setup(tmp_path, CPU), tmp_path)

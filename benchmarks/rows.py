@@ -99,7 +99,7 @@ def _training(setup: Setup) -> Iterator[Row]:
         f"{STEP}, `pirl-reference`", partial(alone, name="pirl-reference", overrides=quarters), quarters[0]
     )
     yield row(SUPERVISED, training.supervised, "one view of each image, and twice the batch")
-    yield row(END_TO_END, training.end_to_end, "the default backend; the full recipe, which is more work")
+    yield row(END_TO_END, training.end_to_end, "more work: the full recipe")
     for name, (source, needs, note) in PEERS.items():
         yield row(behind(name), partial(training.behind, source=source), note, needs)
 
@@ -120,6 +120,7 @@ FIRST_ON_GPU = (
     STEP, END_TO_END, behind(DALI), OUR_DALI, SUPERVISED, COPY, RENDER,
     CUDA, CPU, DALI, behind(PILLOW), GRAPH,
 )  # fmt: skip
+LAST_ON_CPU = OWN, f"{STEP},", behind(JPEG), behind(RAW)  # slow to start or to run; matched by prefix
 
 
 def rows_for(setup: Setup, tables: list[str]) -> list[Row]:
@@ -129,6 +130,6 @@ def rows_for(setup: Setup, tables: list[str]) -> list[Row]:
 
 def by_importance(rows: list[Row], setup: Setup) -> list[Row]:
     if not setup.on_gpu:
-        return rows
+        return sorted(rows, key=lambda row: row.name.startswith(LAST_ON_CPU))
     places = {name: place for place, name in enumerate(FIRST_ON_GPU)}
     return sorted(rows, key=lambda row: (places.get(row.name, len(places)), row.table != "training"))

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -64,7 +64,9 @@ def run(row: Row, setup: Setup, seconds: float, timeout: float, budget: float = 
     started = time.monotonic()
     code = _call(["benchmarks.child", str(row.cores), str(job), str(answer)], log, min(timeout, budget))
     if code == 0:
-        return Result(row, "ok", figures=json.loads(answer.read_text()))
+        found = json.loads(answer.read_text())
+        note = "; ".join(filter(None, (found["detail"], row.note)))
+        return Result(replace(row, note=note), "ok", figures=found["figures"])
     if code is None and budget < timeout:
         return too_late
     output = log.read_text(errors="replace").strip().splitlines()[-30:]

@@ -1,6 +1,7 @@
 """Whole training steps: ours, a VISSL-style one behind any loader, and a supervised one for scale."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, cast
@@ -65,7 +66,8 @@ def end_to_end(setup: Setup) -> Work:
     recipe = recipe_for(setup)
     loader, step = _ours(setup, recipe)
     batches: Iterator[Any] = loader.batches(0, FOREVER)
-    return _fed(setup, step, Feed(batches, recipe.loader.prefetch), recipe.batch_size)
+    work = _fed(setup, step, Feed(batches, recipe.loader.prefetch), recipe.batch_size)
+    return replace(work, detail=f"the `{loader.settings.backend}` backend")
 
 
 def behind(setup: Setup, source: Source) -> Work:

@@ -68,3 +68,4 @@ class Work:
     feed: Feed | None = None  # that `call` draws on
     waiting: Stopwatch | None = None  # that `call` runs while it waits for data
     amounts: dict[str, float] = field(default_factory=dict)  # anything else in a call, to report as a rate
+    detail: str = ""  # for the row's note: what was not known until it ran

@@ -3,7 +3,7 @@
 import platform
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -84,7 +84,11 @@ def preview(
     from ..train import load_recipe
 
     chosen = load_recipe(recipe, overrides or ())
-    options = asdict(chosen.loader) | {"device": chosen.device, "seed": chosen.seed, "drop_last": False}
+    options: dict[str, Any] = asdict(chosen.loader) | {
+        "device": chosen.device,
+        "seed": chosen.seed,
+        "drop_last": False,
+    }
     with progress_bar() as bar, make_loader(data, chosen.views, count, progress=bar, **options) as loader:
         sheet = contact_sheet(loader, count)
     with atomic_write(file) as target:

@@ -1,7 +1,7 @@
 """`ninefold profile`."""
 
 import json
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -51,7 +51,8 @@ def profile(
         with joined(chosen.device, chosen.rank_timeout) as ranks:
             progress = bar if ranks.first else None
             chosen = profiler.fitted(chosen, dataset, ranks)
-            with recording(ranks.rank) if trace else nullcontext([]) as events:  # type: ignore[var-annotated]
+            with ExitStack() as stack:
+                events = stack.enter_context(recording(ranks.rank)) if trace else []
                 found = profiler.profile(chosen, dataset, ranks, seconds, progress)
             events = [event for part in ranks.collect(events) for event in part]
             search = Search(chosen, dataset, ranks, seconds * 0.6, progress) if compare or tune else None

@@ -1,5 +1,6 @@
 """How a loader does its work. None of this changes which samples and crops it gives."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -34,7 +35,7 @@ class LoaderSettings:
         require(self, "loader.", limits)
 
 
-def require(settings: object, prefix: str, limits: dict[str, tuple[float, float]]) -> None:
+def require(settings: object, prefix: str, limits: Mapping[str, tuple[float, float]]) -> None:
     """Checks that each named field, or each of several named with spaces between, is within its limits."""
     for names, (low, high) in limits.items():
         for name in names.split():

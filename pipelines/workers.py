@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Workers:
@@ -26,6 +27,9 @@ class Workers:
         wait(futures)
         for future in futures:
             future.result()
+
+    def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return list(self._pool.map(work, items))
 
     def by_slice(self, work: Callable[[slice], object], count: int, least: int = 1) -> None:
         """Calls `work` on slices that cover `0..count`, a few for each thread, of `least` items or more."""

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, fn
+from nvidia.dali.types import DALIDataType, DALIImageType, DALIInterpType
 from torch import Tensor
 
 from ..plan import Ints
@@ -18,9 +19,9 @@ def build_graph(sides: list[int], batch_size: int, threads: int, device: torch.d
     graph = Pipeline(batch_size, threads, device.index if on_gpu else None, prefetch_queue_depth=1)
     with graph:
         images = fn.decoders.image(
-            fn.external_source(name="jpegs", dtype=types.UINT8, ndim=1),
+            fn.external_source(name="jpegs", dtype=DALIDataType.UINT8, ndim=1),
             device="mixed" if on_gpu else "cpu",
-            output_type=types.RGB,
+            output_type=DALIImageType.RGB,
             adjust_orientation=False,  # the index's reading of EXIF is applied to every backend alike
             jpeg_fancy_upsampling=True,  # the CPU's way, and not the GPU's default
             affine=False,  # pinned threads would pile up on the same cores for every rank
@@ -29,9 +30,9 @@ def build_graph(sides: list[int], batch_size: int, threads: int, device: torch.d
             fn.resize(
                 images,
                 size=[side, side],
-                roi_start=fn.external_source(name=f"start{view}", dtype=types.FLOAT, ndim=1),
-                roi_end=fn.external_source(name=f"end{view}", dtype=types.FLOAT, ndim=1),
-                interp_type=types.INTERP_LINEAR,
+                roi_start=fn.external_source(name=f"start{view}", dtype=DALIDataType.FLOAT, ndim=1),
+                roi_end=fn.external_source(name=f"end{view}", dtype=DALIDataType.FLOAT, ndim=1),
+                interp_type=DALIInterpType.INTERP_LINEAR,
                 antialias=True,
             )
             for view, side in enumerate(sides)

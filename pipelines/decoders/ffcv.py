@@ -100,11 +100,8 @@ class FfcvBackend(CpuBackend):
             allocator = MemoryAllocator(str(partial), writer.data_region_start, PAGE_SIZE)
             with allocator:
                 for start in range(0, total, 256):
-                    records = dict.fromkeys(range(start, min(start + 256, total)), _ABSENT)
-                    self.workers.each(
-                        lambda i, into=records: into.update({i: self._record(i)}), list(records)
-                    )  # type: ignore[misc]
-                    for sample, record in records.items():
+                    records = self.workers.map(self._record, range(start, min(start + 256, total)))
+                    for sample, record in enumerate(records, start):
                         handle_sample(record, sample, table.dtype.names, table, allocator, fields)
                     if progress:
                         progress("Making the FFCV cache", start + len(records), total)

@@ -37,5 +37,5 @@ def upright(canvases: Tensor, orientation: int) -> Tensor:
 
 def as_stored(image: NDArray[np.uint8], orientation: int) -> NDArray[np.uint8]:
     """(H, W, 3), upright -> as stored."""
-    image = np.flip(image, _mirrors(orientation))
+    image = np.flip(image, tuple(_mirrors(orientation)))
     return image.swapaxes(0, 1) if _TRANSPOSED[orientation] else image

@@ -4,6 +4,8 @@ A piece is unpacked into three float planes (0..255) that stay in cache, and eac
 vectorised pass over them. Jitter follows torchvision; the photometric group follows Pillow's integers.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import float32, uint16, uint32, uint64
 from numpy.typing import NDArray
@@ -12,16 +14,17 @@ from .. import plan
 from ..jit import kernel
 
 Plane = NDArray[np.float32]
-ZERO, HALF, ONE, WHITE = np.float32([0, 0.5, 1, 255])
+Level = Any  # a float32: one plain float in an expression would make numba work in float64
+ZERO, HALF, ONE, WHITE = map(np.float32, (0, 0.5, 1, 255))
 
 
 @kernel
-def _clip(value: float, top: float) -> float:
+def _clip(value: Level, top: Level) -> Level:
     return min(max(value, ZERO), top)
 
 
 @kernel
-def _luma(r: float, g: float, b: float) -> float:
+def _luma(r: Level, g: Level, b: Level) -> Level:
     return float32(0.2989) * r + float32(0.587) * g + float32(0.114) * b
 
 
@@ -47,14 +50,14 @@ def _cut(canvas: NDArray[np.uint8], start: int, down: int, across: int, side: in
 
 
 @kernel
-def _hue_channel(hue: float, low: float, chroma: float) -> float:
+def _hue_channel(hue: Level, low: Level, chroma: Level) -> Level:
     """A channel's value, given the hue in turns from that channel's own."""
     distance = abs(hue - np.floor(hue + HALF))
     return low + chroma * _clip(float32(2) - float32(6) * distance, ONE)
 
 
 @kernel
-def _jitter(op: int, amount: float, r: Plane, g: Plane, b: Plane) -> None:
+def _jitter(op: int, amount: Level, r: Plane, g: Plane, b: Plane) -> None:
     if op == plan.HUE:
         for i in range(len(r)):
             red, green, blue = r[i], g[i], b[i]
@@ -123,7 +126,7 @@ def _photometric(piece: Plane, side: int, plane: Plane, levels: Plane) -> None:
 
 
 @kernel
-def _bfloat16(value: float) -> int:
+def _bfloat16(value: Level) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     return uint16(uint32(bits + uint32(0x7FFF) + (bits >> uint32(16) & uint32(1))) >> uint32(16))
 

@@ -152,5 +152,6 @@ def test_recipes_and_doctor(run, monkeypatch):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from ninefold.cli import app; app(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
+    code = "import sys; from ninefold.cli import app; app(['--help'], standalone_mode=False)"
+    code += "; sys.exit('torch' in sys.modules)"
     assert b"pretrain" in subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout

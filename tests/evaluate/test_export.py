@@ -24,7 +24,7 @@ def test_the_cards_code_reproduces_our_features_without_ninefold(toy, tmp_path, 
     exec("\n".join(card["load"]), scope := {})
     assert "ninefold" not in "".join(card["load"]) and str(tmp_path) not in json.dumps(card)
     images = torch.stack(
-        [scope["preprocess"](Image.open(toy.parent / "images" / key)) for key in dataset.keys()]
+        [scope["preprocess"](Image.open(toy.parent / "images" / key)) for key in map(dataset.key, range(48))]
     )
     assert ((scope["model"](images) - ours).norm(dim=1) / ours.norm(dim=1)).max() < 0.01
 

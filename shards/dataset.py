@@ -80,6 +80,9 @@ class Dataset:
             images.append(data)
         return images
 
+    def fetch_ahead(self, now: Sequence[int], later: Sequence[int] = ()) -> None:
+        """Name the shards that this rank reads now and next. Shards that are read in place need nothing."""
+
     def shard_of(self, ids: np.ndarray) -> np.ndarray:
         if ids.size and not 0 <= ids.min() <= ids.max() < len(self):
             raise IndexError(f"sample ids run from 0 to {len(self) - 1}, not {ids.min()} to {ids.max()}")

@@ -8,6 +8,7 @@ from typing import Any
 from .dataset import Dataset
 from .errors import ShardError
 from .files import atomic_write
+from .machine import new_figure
 from .names import printable
 from .summary import Summary, some_good_ids, thumbnail
 
@@ -18,9 +19,6 @@ _INK, _ALERT = "#3b6ea5", "#c0392b"
 
 def draw(dataset: Dataset, summary: Summary, path: str | os.PathLike[str]) -> None:
     """Write a PNG, JPEG, SVG or PDF, by the extension of `path`."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     kind = Path(path).suffix[1:].lower()
     if kind not in ("png", "jpg", "jpeg", "svg", "pdf"):
         raise ShardError(f"Cannot draw {path}. End its name in .png, .jpg, .svg or .pdf.")
@@ -28,13 +26,15 @@ def draw(dataset: Dataset, summary: Summary, path: str | os.PathLike[str]) -> No
     if summary.padded:
         title = f"Padded: {summary.padded:,} of the {summary.looked_at:,} looked at"
         rows.append((title, summary.padded_ids[:_ACROSS], _ALERT))
+    figure = new_figure(figsize=(12, 4.2 + 1.9 * len(rows)), layout="constrained")
+    from matplotlib import rc_context
+
     # A name with dollar signs in it is not a formula.
     with (
         rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure((12, 4.2 + 1.9 * len(rows)), layout="constrained")
         figure.suptitle(
             f"Samples: {summary.samples:,}    Shards: {summary.shards:,}    Classes: {summary.classes:,}    "
             f"Bad: {summary.bad:,}    Duplicates: {summary.duplicates:,}",

@@ -1,6 +1,6 @@
 """Every row of every table, and the order in which they run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from ninefold.pipelines import PirlViews
 
 from . import loaders, nce, render, training
 from .runner import Row
-from .work import VIEWS, Setup
+from .work import VIEWS, Setup, Work
 
 CPU, FULL, THREADS = "ours `cpu`", "ours `cpu`, full recipe", "ours `cpu`, 2 threads"
 OUR_DALI, CUDA = "ours `dali`", "ours `cuda`"
@@ -75,7 +75,7 @@ def _loaders(setup: Setup) -> Iterator[Row]:
 
 
 def _nce(setup: Setup) -> Iterator[Row]:
-    contenders = {
+    contenders: dict[str, tuple[Callable[..., Work], str]] = {
         SHARED: (partial(nce.ours, sampling="shared"), "one set of negatives for the batch"),
         OWN: (partial(nce.ours, sampling="per-sample"), ""),
         GATHER: (nce.gather, ""),

@@ -1,5 +1,7 @@
 """DALI's stock reader, operators and PyTorch iterator. On a GPU, only the decoder's device differs."""
 
+from typing import Any
+
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.data_node import DataNode
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
@@ -30,7 +32,7 @@ def _colour(piece: DataNode) -> DataNode:
         mirror=fn.random.coin_flip(probability=VIEWS.flip),
         mean=[255 * value for value in MEAN],
         std=[255 * value for value in STD],
-        dtype=types.FLOAT,
+        dtype=types.DALIDataType.FLOAT,
         output_layout="CHW",
     )
 
@@ -46,8 +48,10 @@ def _tile(canvas: DataNode, cell: int) -> DataNode:
 def feed(setup: Setup, batch_size: int) -> Feed:
     graph = Pipeline(batch_size, setup.threads, setup.device.index, prefetch_queue_depth=PREFETCH)
     with graph:
-        jpegs = fn.readers.webdataset(paths=setup.tars, ext=["jpg"], random_shuffle=True, initial_fill=256)
-        source = fn.decoders.image(jpegs, device="mixed" if setup.on_gpu else "cpu", output_type=types.RGB)
+        jpegs: Any = fn.readers.webdataset(
+            paths=setup.tars, ext=["jpg"], random_shuffle=True, initial_fill=256
+        )
+        source = fn.decoders.image(jpegs, device="mixed" if setup.on_gpu else "cpu")
         view = fn.random_resized_crop(source, size=[VIEWS.size] * 2, random_area=VIEWS.scale)
         canvas = fn.random_resized_crop(source, size=[VIEWS.canvas] * 2, random_area=VIEWS.tile_scale)
         tiles = [_colour(_tile(canvas, cell)) for cell in range(VIEWS.grid**2)]

@@ -21,8 +21,8 @@ class PirlPieces:
         self.colour = colour()
 
     def __call__(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        source = Image.open(io.BytesIO(sample["jpg"]))
-        source = source if source.mode == "RGB" else source.convert("RGB")
+        file = Image.open(io.BytesIO(sample["jpg"]))
+        source = file if file.mode == "RGB" else file.convert("RGB")
         canvas, tiles = self.canvas(source), []
         for cell in random.sample(range(VIEWS.grid**2), VIEWS.grid**2):
             top, left = (

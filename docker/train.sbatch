@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 #     sbatch [OPTIONS] docker/train.sbatch IMAGE pretrain pirl --data DATA --out RUN ...
 #
-# IMAGE is a .sif file for Apptainer. Anything else goes to Enroot, through Slurm's pyxis plug-in.
+# IMAGE is Apptainer's .sif file or sandbox folder. Anything else goes to Enroot, through Slurm's pyxis plug-in.
 # Options on sbatch's command line replace those below. From the environment:
 #     MOUNTS          folders that the job needs besides the current one, as HOST:INSIDE[:ro],...
 #     RANKS_PER_NODE  by default, one for each GPU
@@ -21,8 +21,10 @@ set -euo pipefail
 image=${1:?Give an image, then the arguments for ninefold.}
 shift
 mounts=$PWD:$PWD${MOUNTS:+,$MOUNTS}
-if [[ $image == *.sif ]]; then
-    container=(apptainer exec ${SLURM_JOB_GPUS:+--nv} --bind "$mounts" --pwd "$PWD" "$image")
+if [[ $image == *.sif || -d $image ]]; then
+    # Unpacked, because Slurm's signals also reach the FUSE process that would serve a mounted image. It dies
+    # of them, and the ranks die of a bus error before they have saved.
+    container=(apptainer exec --unsquash ${SLURM_JOB_GPUS:+--nv} --bind "$mounts" --pwd "$PWD" "$image")
 else
     container=(--container-image="$image" --container-mounts="$mounts" --container-workdir="$PWD")
 fi

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from . import index, manifest, sources, storage, tar
+from . import index, manifest, sources, storage, tar, urls
 from .classes import ordered
 from .dataset import Dataset
 from .errors import ShardError
@@ -62,10 +62,10 @@ def build(
     for option, count in counts.items():
         if count is not None and count < 1:
             raise ShardError(f"--{option} must be 1 or more, not {count}.")
-    source, folder = storage.absolute(source), Path(storage.absolute(out))
-    if not storage.is_url(source) and not Path(source).exists():
-        raise ShardError(f"{storage.shown(source)} does not exist.")
-    table = Path(storage.absolute(labels)) if labels else None
+    source, folder = urls.absolute(source), Path(urls.absolute(out))
+    if not urls.is_url(source) and not Path(source).exists():
+        raise ShardError(f"{urls.shown(source)} does not exist.")
+    table = Path(urls.absolute(labels)) if labels else None
     names = _class_names(classes)
     origin = digest_of([source, split])
     settings = [max_side, label_column, names, split, sample, seed, shard_samples]
@@ -97,21 +97,22 @@ def build(
     return Dataset([(shards, ensure_index(shards))])
 
 
-def built_shards(folder: Path, built: Manifest | None) -> ShardSet:
+def built_shards(folder: Path | str, built: Manifest | None) -> ShardSet:
+    """`folder` is a path, or a URL as a string."""
+    label = urls.shown(folder).rstrip("/") if isinstance(folder, str) else str(folder)
     if not built or not built.complete:
         raise ShardError(
-            f"The build in {folder} did not finish. Run the same `ninefold shards build` to resume it."
+            f"The build in {label} did not finish. Run the same `ninefold shards build` to resume it."
         )
-    return ShardSet(
-        str(folder), [str(folder / name) for name in built.shards], True, built.classes, built.passed_over
-    )
+    locations = [urls.inside(folder, n) if isinstance(folder, str) else str(folder / n) for n in built.shards]
+    return ShardSet(label, locations, True, built.classes, built.passed_over)
 
 
 def _class_names(classes: Location | Sequence[str] | None) -> list[str]:
     """From a list, a text file, a folder of our shards, or a folder of class folders."""
     if not isinstance(classes, str | os.PathLike):
         return list(classes or [])
-    path = Path(storage.absolute(classes))
+    path = Path(urls.absolute(classes))
     if not path.is_dir():
         names = read_names(path)
     else:

@@ -1,6 +1,7 @@
 """Indexed shards, read as one list of samples."""
 
-from collections import Counter
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -9,20 +10,21 @@ from typing import Self
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from . import storage
+from . import storage, urls
+from .cache import is_mounted
 from .classes import number_labels
-from .errors import ShardError
+from .errors import ShardError, changed
+from .fetcher import Fetcher
 from .images import Kind
 from .index import Index, ShardEntry
 from .indexer import ShardSet
 from .names import digest_of, printable
-from .work import Progress, Tally, in_order
 
 
 class Dataset:
     """Samples with dense ids 0..n-1. Made by `open_dataset`; the arrays are (n,) and read-only."""
 
-    def __init__(self, parts: Sequence[tuple[ShardSet, Index]], progress: Progress | None = None) -> None:
+    def __init__(self, parts: Sequence[tuple[ShardSet, Index]]) -> None:
         def column(name: str) -> np.ndarray:
             pieces = [index.columns[name] for _, index in parts]
             return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -46,17 +48,13 @@ class Dataset:
             self.passed_over.update(counts)
         self._offsets, self._notes = column("offset"), column("note")
         self._keys_of = lru_cache(16)(lambda shard: shards[shard].keys())
-        self._paths = self._local_paths(progress)
         self._reader = storage.Reader()
-
-    def _local_paths(self, progress: Progress | None) -> list[str]:
-        paths = list(self.locations)
-        packed = [s for s, entry in enumerate(self.shards) if not entry.plain]
-        tally = Tally(progress, "Unpacking shards", len(packed))
-        for s, copy in zip(packed, in_order(storage.plain_copy, [paths[s] for s in packed]), strict=True):
-            paths[s] = str(copy)
-            tally.add()
-        return paths
+        places = list(zip(self.locations, shards, strict=True))
+        self._cached = np.array([urls.is_url(at) or not s.entry.plain or is_mounted(at) for at, s in places])
+        cached = {number: places[number] for number in np.flatnonzero(self._cached).tolist()}
+        self._fetcher = Fetcher(cached) if cached else None
+        if self._fetcher:  # or a thread that waits for room would keep it, and its lease, for ever
+            weakref.finalize(self, setattr, self._fetcher, "abandoned", True)
 
     def __len__(self) -> int:
         return len(self.kinds)
@@ -64,24 +62,36 @@ class Dataset:
     def read(self, ids: Iterable[int]) -> list[bytes]:
         """Each sample's encoded image, checked against the index; b"" for a bad one. Thread-safe."""
         rows = np.asarray(ids if isinstance(ids, np.ndarray) else list(ids), np.int64)
-        shards = self.shard_of(rows).tolist()
-        sizes = (self.sizes[rows] * (self.kinds[rows] != 0)).tolist()
+        holders, lengths = self.shard_of(rows), self.sizes[rows] * (self.kinds[rows] != 0)
+        in_place = lengths * ~self._cached[holders] if self._fetcher else lengths
+        shards, sizes = holders.tolist(), in_place.tolist()
         offsets, digests = self._offsets[rows].tolist(), self.digests[rows].tolist()
-        read, paths = self._reader.read, self._paths
+        read, paths = self._reader.read, self.locations
         images: list[bytes] = []
         for shard, offset, size, digest in zip(shards, offsets, sizes, digests, strict=True):
             data = read(paths[shard], offset, size) if size else b""
             if size and xxh3_64_intdigest(data) != digest:
-                raise ShardError(
-                    f"{storage.shown(self.locations[shard])} has changed since it was indexed "
-                    f"({self.name(rows[len(images)])} holds other bytes). Restore it, or accept the data as "
-                    "it is now with: ninefold shards index --rescan DATA"
-                )
+                raise ShardError(changed(urls.shown(paths[shard]), self.name(rows[len(images)])))
             images.append(data)
+        if self._fetcher:
+            in_sequence, sizes = len(rows) > 1 and bool((np.diff(rows) == 1).all()), lengths.tolist()
+            by_shard = defaultdict(list)
+            for place in np.flatnonzero(lengths != in_place).tolist():
+                by_shard[shards[place]].append(place)
+            for shard, places in by_shard.items():
+                spans = [(offsets[place], sizes[place], digests[place]) for place in places]
+                for place, data in zip(places, self._fetcher.read(shard, spans, in_sequence), strict=True):
+                    images[place] = data
         return images
 
     def fetch_ahead(self, now: Sequence[int], later: Sequence[int] = ()) -> None:
-        """Name the shards that this rank reads now and next. Shards that are read in place need nothing."""
+        """Name the shards that this rank reads now and next, so that they are fetched and kept for it.
+
+        It does not wait, and does nothing for shards that are read in place. The previous `now` is kept until a
+        read reaches a shard that only the new one has. Raises ShardError if `now` does not fit the cache.
+        """
+        if self._fetcher:
+            self._fetcher.ahead(now, later)
 
     def shard_of(self, ids: np.ndarray) -> np.ndarray:
         if ids.size and not 0 <= ids.min() <= ids.max() < len(self):
@@ -121,8 +131,10 @@ class Dataset:
         return counts
 
     def close(self) -> None:
-        """Close the shards. A later read opens them again."""
+        """Close the shards, and stop fetching them. A later read opens them again."""
         self._reader.close()
+        if self._fetcher:
+            self._fetcher.close()
 
     def __enter__(self) -> Self:
         return self

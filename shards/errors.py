@@ -11,3 +11,26 @@ class ShardError(NinefoldError):
 
 class BadImage(NinefoldError):
     """One sample's bytes are not a whole image. The message is the reason, without the sample's name."""
+
+
+class Unreachable(ShardError):
+    """A server or a mount does not answer. It says nothing about the data, so no shard or sample is blamed."""
+
+
+class Refused(ShardError):
+    """A server answers, and will not give the file."""
+
+
+class Damaged(ShardError):
+    """What arrived of a shard is cut, or is not what the index describes."""
+
+
+def needs_extra(extra: str) -> str:
+    return f"pip install '.[{extra}]' in ninefold's checkout"
+
+
+def changed(shard: str, sample: str) -> str:
+    return (
+        f"{shard} has changed since it was indexed ({sample} holds other bytes). Restore it, or accept the data "
+        "as it is now with: ninefold shards index --rescan DATA"
+    )

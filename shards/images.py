@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from . import jpeg
-from .errors import BadImage
+from .errors import BadImage, needs_extra
 from .limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # An allow-list, because Pillow knows formats such as EPS that it reads by running another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000", "PPM")
-NEEDS_HEIC = "it is a HEIC photo, which needs: pip install 'ninefold[heic]'"
+IS_HEIC = "it is a HEIC photo"  # indexes store the whole reason, and are searched for this part of it
 TOO_MANY_PIXELS = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 TOO_MANY_BYTES = f"it is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB"
 _TRANSPOSE = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # EXIF orientation -> PIL.Image.Transpose
@@ -132,7 +132,7 @@ def _open(data: bytes) -> tuple["Image", int]:
         raise BadImage(TOO_MANY_PIXELS) from None
     except Exception as error:
         if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypmif1") and "HEIF" not in formats:
-            raise BadImage(NEEDS_HEIC) from None
+            raise BadImage(f"{IS_HEIC}, which needs {needs_extra('heic')}") from None
         raise BadImage("it is not an image, or its header is damaged") from error
     _check_size(*image.size)
     if cut:

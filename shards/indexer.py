@@ -7,10 +7,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import index, storage
-from .errors import ShardError
+from . import index, storage, uploaded, urls
+from .cache import Cache, key_of
+from .errors import ShardError, Unreachable
 from .files import lock
-from .images import NEEDS_HEIC, reads_heic
+from .images import IS_HEIC, reads_heic
 from .index import Index, ShardIndex
 from .machine import cache_dir
 from .names import digest_of, printable, some
@@ -38,7 +39,7 @@ class ShardSet:
 
     @property
     def names(self) -> list[str]:
-        return [printable(storage.split(location)[1]) for location in self.locations]
+        return [printable(urls.split(location)[1]) for location in self.locations]
 
 
 class BrokenShards(ShardError):
@@ -54,13 +55,7 @@ class BrokenShards(ShardError):
 
 def _stamps(shards: ShardSet) -> dict[str, Stamp | None]:
     """By name; None for a shard that is not there."""
-    stamps: dict[str, Stamp | None] = {}
-    for name, location in zip(shards.names, shards.locations, strict=True):
-        try:
-            stamps[name] = storage.stamp(location)
-        except (FileNotFoundError, NotADirectoryError):
-            stamps[name] = None
-    return stamps
+    return dict(zip(shards.names, storage.stamps(shards.locations), strict=True))
 
 
 def ensure_index(
@@ -69,19 +64,34 @@ def ensure_index(
     """The index of exactly these shards, made or mended if need be."""
     wanted = _stamps(shards)
     name = INDEX_NAME if shards.whole else f"ninefold-{digest_of(wanted)[:12]}.index"
-    homes = [] if storage.is_url(shards.folder) else [Path(shards.folder)]
+    is_remote = urls.is_url(shards.folder)
+    homes = [] if is_remote else [Path(shards.folder)]
     # An index is replaced whole, so one that fits needs no lock.
     if not rescan and homes and (found := index.load(homes[0] / name)) and _is_current(found, wanted):
         return found
     if not (homes and _can_write(homes[0])):
         homes.insert(0, cache_dir() / "indexes" / digest_of([shards.folder]))
         homes[0].mkdir(parents=True, exist_ok=True)
-    path = homes[0] / name
+    paths = [home / name for home in homes]
     with lock(homes[0] / LOCK_NAME):
-        earlier = next(filter(None, (index.load(home / name) for home in homes)), None)
+        beside = (
+            uploaded.index_beside(shards.locations[0], [name, INDEX_NAME], homes[0]) if is_remote else None
+        )
+        if beside:  # ours is derived from that version of it, and is deleted with it
+            paths = [beside.path.with_name(f"{beside.path.name[:8]}-{name}")]
+        earlier = next(filter(None, map(index.load, paths)), None)
         if not rescan and earlier and _is_current(earlier, wanted):
             return earlier
         known = {shard.entry.name: shard for shard in earlier.shards} if earlier else {}
+        if beside:
+            known = uploaded.adopt(beside, wanted, known, shards.whole)
+        elif is_remote and not earlier and any(wanted.values()):
+            log.warning(
+                "%s has no index, so each node reads every shard once to make one. To save that, upload %s "
+                "beside the shards when it is done.",
+                shards.folder,
+                paths[0],
+            )
         if known and (added := [name for name, stamp in wanted.items() if stamp and name not in known]):
             log.warning("Adding to the index of %s: %s.", printable(shards.folder), some(added))
         if not shards.whole:  # the folder's own index saves reading them
@@ -89,7 +99,7 @@ def ensure_index(
             known |= {s.entry.name: s for s in others if _is_fresh(s, wanted.get(s.entry.name))}
         if accept_changes:
             known = {n: s for n, s in known.items() if not rescan and _is_fresh(s, wanted.get(n))}
-        return _update(path, shards, wanted, known, rescan, progress)
+        return _update(paths[0], shards, wanted, known, rescan, progress)
 
 
 def _update(
@@ -111,29 +121,35 @@ def _update(
         if stamp and (rescan or name not in known or not _is_fresh(known[name], stamp))
     }
 
+    for name, location in due.items() if rescan else ():
+        if (stamp := wanted[name]) and not storage.is_plain(location):
+            Cache().discard(key_of(location, *stamp))
+
     def save() -> None:
         # What was known of a broken or missing shard is kept, or the next start would not miss it.
         index.save(path, [known[name] for name in {**wanted, **known} if name in known])
 
     tally, saved = Tally(progress, "Indexing shards", len(due)), time.monotonic()
     tally.add(0)
-    with closing(in_order(_try_scan, due.values())) as scans:
-        for name, fresh in zip(due, scans, strict=True):
-            if isinstance(fresh, str):
-                faults[name] = fresh
-            elif name in known and (before := known[name].entry).content != fresh.entry.content:
-                faults[name] = (
-                    f"{folder}/{name} has changed since it was indexed (it had {before.samples:,} samples, "
-                    f"and has {fresh.entry.samples:,}). Restore it, or {accept}"
-                )
-            else:
-                known[name] = fresh
-            tally.add()
-            if time.monotonic() - saved > SAVE_EVERY:
-                save()
-                saved = time.monotonic()
-    if known:
-        save()
+    try:
+        with closing(in_order(_try_scan, due.values())) as scans:
+            for name, fresh in zip(due, scans, strict=True):
+                if isinstance(fresh, str):
+                    faults[name] = fresh
+                elif name in known and (before := known[name].entry).content != fresh.entry.content:
+                    faults[name] = (
+                        f"{folder}/{name} has changed since it was indexed (it had {before.samples:,} samples, "
+                        f"and has {fresh.entry.samples:,}). Restore it, or {accept}"
+                    )
+                else:
+                    known[name] = fresh
+                tally.add()
+                if time.monotonic() - saved > SAVE_EVERY:
+                    save()
+                    saved = time.monotonic()
+    finally:
+        if known:
+            save()
     if faults:
         lines = [fault for name, fault in faults.items() if wanted.get(name)]
         lines[10:] = [f"{len(lines) - 10:,} more are broken: `ninefold shards verify` lists them."] * (
@@ -152,10 +168,12 @@ def _update(
 def _try_scan(location: str) -> ShardIndex | str:
     try:
         return scan(location)
+    except Unreachable:  # the other shards would each wait as long
+        raise
     except ShardError as error:
         return str(error)
     except OSError as error:
-        return f"Cannot read {storage.shown(location)}: {error.strerror or error}."
+        return f"Cannot read {urls.shown(location)}: {error.strerror or error}."
 
 
 def is_untouched(shards: ShardSet) -> bool:
@@ -171,7 +189,9 @@ def _can_write(folder: Path) -> bool:
 
 def _is_fresh(shard: ShardIndex, stamp: Stamp | None) -> bool:
     entry = shard.entry
-    return (entry.size, entry.version) == stamp and not (NEEDS_HEIC in entry.notes and reads_heic())
+    if (entry.size, entry.version) != stamp:
+        return False
+    return not (any(note.startswith(IS_HEIC) for note in entry.notes) and reads_heic())
 
 
 def _is_current(found: Index, wanted: dict[str, Stamp | None]) -> bool:

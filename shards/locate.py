@@ -1,21 +1,24 @@
 """From what the user names as data to an open data set."""
 
 import glob
+import io
 import logging
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 
 from braceexpand import braceexpand
 
-from . import manifest, storage, tar
+from . import manifest, remote, storage, tar, uploaded, urls
 from .builder import build, built_shards
 from .classes import splits_in
 from .dataset import Dataset
-from .errors import ShardError
+from .errors import ShardError, Unreachable
 from .grouping import BAD_LABELS, EXTRA_IMAGES
 from .indexer import INDEX_NAME, ShardSet, ensure_index
 from .limits import MAX_SHARDS
@@ -27,20 +30,22 @@ from .work import Progress
 log = logging.getLogger("ninefold")
 
 Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_HEAD = 1 << 20  # so much of a remote or compressed tar is looked at, to see what it holds
 _FEW_IMAGES = 10  # beside shards, so many are previews and plots; more make it a folder of photos too
 
 
 def open_dataset(
     data: Data, *, progress: Progress | None = None, accept_changes: bool = False, rescan: bool = False
 ) -> Dataset:
-    """Open a folder of shards, a tar, a brace or glob pattern, or a list of these, indexing it on first use.
+    """Open a folder of shards, a tar, a brace or glob pattern, or a list of these, local or at a URL.
 
-    Anything else that `build` takes is packed into the cache first. A shard that has changed or gone since it
-    was indexed is an error, unless `accept_changes`. `rescan` reads even the shards that look unchanged.
+    Shards are indexed on first use. Anything else that `build` takes is packed into the cache first. A shard
+    that has changed or gone since it was indexed is an error, unless `accept_changes`. `rescan` reads even the
+    shards that look unchanged.
     """
     sets = find_shards(data, progress)
     indexes = [ensure_index(s, accept_changes=accept_changes, rescan=rescan, progress=progress) for s in sets]
-    dataset = Dataset(list(zip(sets, indexes, strict=True)), progress)
+    dataset = Dataset(list(zip(sets, indexes, strict=True)))
     check_dataset(dataset, data)
     return dataset
 
@@ -60,7 +65,7 @@ def find_shards(data: Data, progress: Progress | None) -> list[ShardSet]:
             sets += [shards for place in group for shards in _resolve(place, progress)]
         else:
             sets += _loose_shards(folder, list(group), progress)
-    locations = [storage.shown(location) for shards in sets for location in shards.locations]
+    locations = [urls.shown(location) for shards in sets for location in shards.locations]
     if twice := [place for place, count in Counter(locations).items() if count > 1]:
         raise ShardError(f"These shards are named twice: {some(twice)}. Name each once.")
     return sets
@@ -69,7 +74,7 @@ def find_shards(data: Data, progress: Progress | None) -> list[ShardSet]:
 def _expand(name: str) -> list[str]:
     if name.startswith("pipe:"):
         raise ShardError("ninefold runs no commands, so it does not take pipe: sources. Name files or URLs.")
-    if os.path.lexists(whole := storage.absolute(name)):  # braces and stars can be part of a real name
+    if os.path.lexists(whole := urls.absolute(name)):  # braces and stars can be part of a real name
         return [whole]
     try:
         huge = any(
@@ -77,53 +82,79 @@ def _expand(name: str) -> list[str]:
         )
         names = [] if huge else list(islice(braceexpand(name, escape=False), MAX_SHARDS + 1))
     except (ValueError, RecursionError):
-        raise ShardError(f"{storage.shown(name)} does not exist, and its braces are not a pattern.") from None
+        raise ShardError(f"{urls.shown(name)} does not exist, and its braces are not a pattern.") from None
     if huge or len(names) > MAX_SHARDS:
-        raise ShardError(f"{storage.shown(name)} names more than the limit of {MAX_SHARDS:,} shards.")
+        raise ShardError(f"{urls.shown(name)} names more than the limit of {MAX_SHARDS:,} shards.")
     places = []
     for one in names:
-        if storage.is_url(one) or not re.search(r"[*?\[]", one) or os.path.lexists(storage.absolute(one)):
-            places.append(storage.absolute(one))
-        elif matches := sorted(glob.glob(os.path.expanduser(one))):  # noqa: PTH111, PTH207
+        if matches := _matches(one):
             # "shards/*" also matches the index and other tools' statistics.
-            places += map(storage.absolute, [match for match in matches if is_tar(match)] or matches)
+            places += [match for match in matches if is_tar(urls.split(match)[1])] or matches
         else:
-            raise ShardError(f"Nothing matches {storage.shown(one)}.")
+            raise ShardError(f"Nothing matches {urls.shown(one)}.")
     return places
 
 
+def _matches(name: str) -> list[str]:
+    if urls.is_url(place := urls.absolute(name)):
+        return remote.matches(place)
+    if not re.search(r"[*?\[]", name) or os.path.lexists(place):
+        return [place]
+    return [urls.absolute(match) for match in sorted(glob.glob(os.path.expanduser(name)))]  # noqa: PTH111, PTH207
+
+
 def _folder_of_shard(place: str) -> str | None:
-    folder, name = storage.split(place)
+    folder, name = urls.split(place)
     return folder if is_tar(name) and not Path(place).is_dir() else None
 
 
 def _loose_shards(folder: str, locations: list[str], progress: Progress | None) -> list[ShardSet]:
+    home = urls.parent(locations[0]) if urls.is_url(folder) else Path(folder)
+    built = uploaded.manifest_in(home) if isinstance(home, str) else manifest.read(home)
+    if built and {urls.split(location)[1] for location in locations} <= set(built.shards):
+        whole = built_shards(home, built)
+        named = ShardSet(folder, locations, False, whole.classes)
+        return [replace(whole, locations=locations) if whole.names == named.names else named]
     if len(locations) == 1 and _holds_archives(locations[0]):
         return [_packed(locations[0], progress)]
-    built = None if storage.is_url(folder) else manifest.read(Path(folder))
-    if built and {storage.split(location)[1] for location in locations} <= set(built.shards):
-        whole = built_shards(Path(folder), built)
-        return [whole if whole.locations == locations else ShardSet(folder, locations, False, whole.classes)]
     return [ShardSet(folder, locations, False)]
 
 
 def _holds_archives(location: str) -> bool:
     """Whether this is a tar of archives, as ImageNet's training set is."""
     try:
-        path = Path(location) if storage.is_plain(location) else storage.plain_copy(location)
-        with path.open("rb") as file:
-            for member in tar.members(file, location, 0, path.stat().st_size):
+        plain = storage.is_plain(location)
+        with Path(location).open("rb") if plain else io.BytesIO(storage.head(location, _HEAD)) as file:
+            for member in tar.members(file, urls.shown(location), 0, sys.maxsize):
                 if is_image(member.name) or (is_archive(member.name) and not is_stray(member.name)):
                     return not is_image(member.name)
+    except Unreachable:
+        raise
     except (OSError, ShardError):  # indexing meets the same fault, and reports it
         pass
     return False
 
 
+def _remote_folder(url: str) -> ShardSet:
+    if built := uploaded.manifest_in(url):
+        return built_shards(url, built)
+    try:
+        names = [name for name in remote.entries(url) if is_tar(name) and not is_stray(name)]
+    except FileNotFoundError:
+        names = []
+    if not names:
+        raise ShardError(
+            f"{urls.shown(url)} has no {manifest.NAME} and lists no tars. Check the address, or name the tars, "
+            "as in .../{000..127}.tar"
+        )
+    return _without_manifest(urls.shown(url).rstrip("/"), [urls.inside(url, name) for name in names])
+
+
 def _resolve(place: str, progress: Progress | None) -> Iterator[ShardSet]:
     folder = Path(place)
-    if storage.is_url(place) and extension(storage.split(place)[1]) not in ("zip", "parquet"):
-        raise ShardError(f"{storage.shown(place)} names no shard. Name the tars, as in .../{{000..127}}.tar")
+    if urls.is_url(place) and extension(urls.split(place)[1]) not in ("zip", "parquet"):
+        yield _remote_folder(place)
+        return
     if not folder.is_dir():
         yield _packed(place, progress)
         return
@@ -180,7 +211,11 @@ def _tars_in(folder: Path) -> list[str]:
 def _shards_in(folder: Path) -> ShardSet:
     if built := manifest.read(folder):
         return built_shards(folder, built)
-    shards = ShardSet(str(folder), _tars_in(folder), True)
+    return _without_manifest(str(folder), _tars_in(folder))
+
+
+def _without_manifest(folder: str, locations: list[str]) -> ShardSet:
+    shards = ShardSet(folder, locations, True)
     if gaps := list(_gaps(set(shards.names))):
         log.warning("The shards in %s are numbered with gaps. Absent: %s.", folder, some(gaps))
     return shards
@@ -200,18 +235,18 @@ def _gaps(names: set[str]) -> Iterator[str]:
 
 
 def _packed(source: str, progress: Progress | None) -> ShardSet:
-    if not storage.is_url(source) and not Path(source).exists():
-        raise ShardError(f"{storage.shown(source)} does not exist. Name a folder of shards or of images.")
+    if not urls.is_url(source) and not Path(source).exists():
+        raise ShardError(f"{urls.shown(source)} does not exist. Name a folder of shards or of images.")
     folder = cache_dir() / "packed" / digest_of([source])
     if not folder.exists():
-        log.info("Packing %s into %s, for this run and later ones.", storage.shown(source), folder)
+        log.info("Packing %s into %s, for this run and later ones.", urls.shown(source), folder)
     build(source, folder, progress=progress).close()
     return built_shards(folder, manifest.read(folder))
 
 
 def check_dataset(dataset: Dataset, data: Data) -> None:
     """Refuse one with no images, and say what was passed over that the user may have meant to keep."""
-    named = some(map(storage.shown, _listed(data)), 3)
+    named = some(map(urls.shown, _listed(data)), 3)
     if not len(dataset):
         fields: Counter[str] = sum((Counter(shard.other_fields) for shard in dataset.shards), Counter())
         seen = some((f"{count:,} .{name}" for name, count in fields.most_common()), 8)

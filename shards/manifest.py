@@ -21,11 +21,15 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def read(folder: Path) -> Manifest | None:
-    path = folder / NAME
     try:
-        found = msgspec.json.decode(path.read_bytes(), type=Manifest)
+        return parse((folder / NAME).read_bytes(), str(folder / NAME))
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def parse(data: bytes, path: str) -> Manifest:
+    try:
+        found = msgspec.json.decode(data, type=Manifest)
     except (ValueError, msgspec.DecodeError) as error:
         raise ShardError(f"{path} is damaged or not ours ({error}). Restore or delete it.") from None
     if found.format > 1:

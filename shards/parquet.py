@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from .archives import Container
-from .errors import ShardError
+from .errors import ShardError, needs_extra
 from .grouping import as_label
 from .labels import pick_label_column
 from .listing import Item, Listing
@@ -21,9 +21,7 @@ def list_parquet(source: Container, listing: Listing, label_column: str | None) 
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise ShardError(
-            f"{source.label} is a parquet file, which needs: pip install 'ninefold[parquet]'"
-        ) from None
+        raise ShardError(f"{source.label} is a parquet file, which needs {needs_extra('parquet')}.") from None
     try:
         with pq.ParquetFile(source.path) as file:
             _list_rows(file, source, listing, label_column)

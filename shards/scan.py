@@ -1,17 +1,23 @@
 """One pass over one shard, which gives its part of the index."""
 
+import os
 import zlib
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
-from . import storage, tar
+from . import storage, tar, urls
+from .cache import Cache, Copy, Worth, key_of
+from .errors import ShardError
 from .grouping import Grouper, Sample
 from .images import TOO_MANY_BYTES, screen
 from .index import COLUMNS, ShardEntry, ShardIndex
 from .limits import MAX_FIELD_BYTES, MAX_IMAGE_BYTES
 from .names import printable, to_bytes
+from .retry import retried
 from .storage import Stamp
 
 Row = tuple[int, int, int, int, int, int, int, str]  # the columns up to `note`, which is still text
@@ -25,27 +31,44 @@ def row_of(offset: int, data: bytes) -> Row:
 def scan(location: str) -> ShardIndex:
     """Reads every image, so that later reads can be checked and a copy has the same identity."""
     stamp = storage.stamp(location)
-    plain = storage.is_plain(location)
-    path = Path(location) if plain else storage.plain_copy(location)
+    if storage.is_plain(location):
+        with Path(location).open("rb", buffering=1 << 20) as file:
+            return _scan_tar(file, location, stamp, plain=True)
+    # Through the cache, so that training finds there whatever the cap lets it keep.
+    cache, copy = Cache(), Copy(location, key_of(location, *stamp), stamp.size)
+    fill = partial(storage.chunks, location, stamp.size)
+    held = retried(lambda: cache.obtain(copy, fill, lambda _: None, Worth.HELD, planned=True), seen=True)
+    assert held  # at this reach the cache waits
+    with held, open(held.fileno(), "rb", 1 << 20, closefd=False) as file:
+        try:
+            plain = urls.is_url(location) and os.fstat(file.fileno()).st_size == stamp.size
+            return _scan_tar(file, location, stamp, plain=plain)
+        except ShardError:
+            cache.discard(copy.key)
+            raise
+
+
+def _scan_tar(file: BinaryIO, location: str, stamp: Stamp, *, plain: bool) -> ShardIndex:
     grouper: Grouper[Row] = Grouper()
     escaped = False
-    with path.open("rb", buffering=1 << 20) as file:
-        for name, offset, size, ours in tar.members(file, storage.shown(location), 0, path.stat().st_size):
-            if not (role := grouper.wants(name)):
-                continue
-            file.seek(offset)
-            if role == "label":
-                grouper.add_label(name, file.read(min(size, MAX_FIELD_BYTES)))
-            elif size <= MAX_IMAGE_BYTES:
-                grouper.add_image(name, row_of(offset, file.read(size)), ours)
-            else:
-                grouper.add_image(name, (offset, 0, 0, 0, 0, 1, 0, TOO_MANY_BYTES), ours)
-            escaped = ours
+    for name, offset, size, ours in tar.members(
+        file, urls.shown(location), 0, os.fstat(file.fileno()).st_size
+    ):
+        if not (role := grouper.wants(name)):
+            continue
+        file.seek(offset)
+        if role == "label":
+            grouper.add_label(name, file.read(min(size, MAX_FIELD_BYTES)))
+        elif size <= MAX_IMAGE_BYTES:
+            grouper.add_image(name, row_of(offset, file.read(size)), ours)
+        else:
+            grouper.add_image(name, (offset, 0, 0, 0, 0, 1, 0, TOO_MANY_BYTES), ours)
+        escaped = ours
     samples = grouper.samples()
     # Another tool's images, with no labels and no metadata for each, are an archived folder.
     described = grouper.other_fields["json"] + grouper.other_fields["cls"] >= len(samples)
     by_folder = not (described or escaped or any(sample.label is not None for sample in samples))
-    name = storage.split(location)[1]
+    name = urls.split(location)[1]
     return tabulate(name, stamp, samples, plain=plain, by_folder=by_folder, grouper=grouper)
 
 

@@ -6,7 +6,7 @@ import stat
 from operator import attrgetter
 from pathlib import Path
 
-from . import labelling, manifest, storage
+from . import labelling, manifest, storage, urls
 from .archives import Container, list_archive
 from .errors import ShardError
 from .grouping import Label
@@ -38,16 +38,16 @@ def list_source(source: str, listing: Listing, column: str | None, progress: Pro
     """Fill `listing`, sorted by name."""
     if Path(source).is_dir():
         _list_folder(source, listing, column, progress)
-    elif is_table(source) and not storage.is_url(source):
+    elif is_table(source) and not urls.is_url(source):
         _list_table(Path(source), listing, column)
-    elif is_image(storage.split(source)[1]):
-        raise ShardError(f"{storage.shown(source)} is one image. Name the folder that holds your images.")
+    elif is_image(urls.split(source)[1]):
+        raise ShardError(f"{urls.shown(source)} is one image. Name the folder that holds your images.")
     else:
         _list_file(source, "", listing, column, progress)
     listing.items.sort(key=attrgetter("name"))
     if not listing.items:
         seen = [f"{count:,} {what}" for what, count in listing.passed_over.most_common()]
-        raise ShardError(f"{storage.shown(source)} holds no images: {some(seen, 8) or 'it is empty'}.")
+        raise ShardError(f"{urls.shown(source)} holds no images: {some(seen, 8) or 'it is empty'}.")
 
 
 def _list_folder(root: str, listing: Listing, column: str | None, progress: Progress | None) -> None:
@@ -96,8 +96,8 @@ def _list_file(
         if storage.is_plain(location)
         else str(storage.plain_copy(location, listing.scratch, progress))
     )
-    container = Container(path, storage.shown(location), prefix, version)
-    if extension(storage.split(location)[1]) == "parquet":
+    container = Container(path, urls.shown(location), prefix, version)
+    if extension(urls.split(location)[1]) == "parquet":
         list_parquet(container, listing, column)
     else:
         list_archive(container, listing)
@@ -169,7 +169,7 @@ def keep_split(source: str, listing: Listing, split: str | None) -> None:
         if len(splits) > 1:
             log.warning(
                 "%s holds the splits %s, which are packed together. To pack one, use: shards build --split",
-                storage.shown(source),
+                urls.shown(source),
                 some(splits),
             )
         return
@@ -177,7 +177,7 @@ def keep_split(source: str, listing: Listing, split: str | None) -> None:
     kept = {f for f in folders if (found[f] == wanted if wanted else split in f.split("/"))}
     if not kept:
         raise ShardError(
-            f"{storage.shown(source)} has no split {printable(split)!r}; it has {some(splits) or 'none'}."
+            f"{urls.shown(source)} has no split {printable(split)!r}; it has {some(splits) or 'none'}."
         )
     listing.items = [item for item in listing.items if item.name.rpartition("/")[0] in kept]
 

@@ -1,27 +1,26 @@
-"""Where a shard's bytes come from. No other module knows whether a location is a path or a URL.
-
-A location is a string. A compressed or remote file is copied, unpacked, to a local folder, and read there.
-"""
+"""Where a shard's bytes come from: stamps, streams and reads, of a path or a URL."""
 
 import os
-import re
 import resource
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from .errors import NinefoldError, ShardError
+from . import remote
+from .errors import Damaged, NinefoldError, ShardError
 from .files import atomic_write, lock
 from .limits import check_expansion
-from .machine import cache_dir
 from .names import digest_of, printable
-from .work import Progress, Tally
+from .retry import retried, translated
+from .urls import is_http, is_url, parent, shown, split
+from .work import Progress, Tally, in_order
 
 RETRY_PAUSES = (0.05, 0.5, 3.0)  # seconds; a network file system often recovers
 MAX_OPEN_FILES = 256
+_REQUESTS = 16  # for stamps, at a time
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -32,36 +31,36 @@ class Stamp(NamedTuple):
     version: str
 
 
-def is_url(location: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", location) is not None
-
-
-def absolute(name: str | os.PathLike[str]) -> str:
-    """The location that a user's path or URL stands for. Links are kept: they may point into a blob store."""
-    text = os.fspath(name).removeprefix("file://")
-    return text if is_url(text) else os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
-
-
-def shown(location: str) -> str:
-    """The location for messages, without the password or signed query that a URL may hold."""
-    return printable(re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_url(location) else location)
-
-
-def split(location: str) -> tuple[str, str]:
-    """(folder, file name), with nothing secret in either."""
-    folder, _, name = (shown(location) if is_url(location) else location).rpartition("/")
-    return folder or "/", name
-
-
 def stamp(location: str) -> Stamp:
     """Raises FileNotFoundError when there is no such file."""
     if not is_url(location):
         status = Path(location).stat()
         return Stamp(status.st_size, str(status.st_mtime_ns))
-    with _remote(location) as (system, path):
-        info = system.info(path)
-    versions = (info.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "Last-Modified"))
-    return Stamp(info.get("size") or 0, str(next(filter(None, versions), "")))
+    return _remote_stamp(remote.details(location))
+
+
+def _remote_stamp(details: remote.Details) -> Stamp:
+    versions = (details.get(key) for key in ("ETag", "etag", "mtime", "LastModified", "Last-Modified"))
+    return Stamp(details.get("size") or 0, str(next(filter(None, versions), "")))
+
+
+def stamps(locations: Sequence[str]) -> list[Stamp | None]:
+    """Of files in one folder; None for one that is not there."""
+
+    def one(location: str) -> Stamp | None:
+        try:
+            return stamp(location)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    if not (locations and is_url(first := locations[0])):
+        return [one(location) for location in locations]
+    # An object store lists a thousand files in one request.
+    worth_listing = len(locations) > _REQUESTS and not is_http(first)
+    if worth_listing and (listed := remote.optional(lambda: remote.entries(parent(first)))):
+        found = (listed.get(split(location)[1]) for location in locations)
+        return [_remote_stamp(details) if details else None for details in found]
+    return list(in_order(one, locations, _REQUESTS))
 
 
 def is_plain(location: str) -> bool:
@@ -72,10 +71,9 @@ def is_plain(location: str) -> bool:
         return _compression(file.read(262)) is None
 
 
-def plain_copy(location: str, folder: Path | None = None, progress: Progress | None = None) -> Path:
-    """A local, uncompressed copy in `folder` (by default the cache), made once for each version."""
-    folder = folder or cache_dir() / "unpacked"
-    version, stem = stamp(location), digest_of([location])
+def plain_copy(location: str, folder: Path, progress: Progress | None = None) -> Path:
+    """A local, uncompressed copy in `folder`, made once for each version."""
+    version, stem = stamp(location), digest_of([shown(location)])
     copy = folder / stem / digest_of(version)
     if copy.exists():
         return copy
@@ -84,51 +82,86 @@ def plain_copy(location: str, folder: Path | None = None, progress: Progress | N
         if not copy.exists():
             for outdated in copy.parent.iterdir():
                 outdated.unlink()
-            with _stream(location) as file:
-                unpack(file, shown(location), version.size, copy, progress)
+            retried(lambda: _save(chunks(location, version.size), shown(location), copy, progress))
     return copy
 
 
-def unpack(file: IO[bytes], label: str, size: int, target: Path, progress: Progress | None = None) -> None:
+def unpack(file: IO[bytes], label: str, size: int, target: Path) -> None:
     """Copy a stream of `size` bytes (0 if unknown) to `target`, undoing any compression."""
-    tally = Tally(progress, f"Fetching {label.rpartition('/')[2]} (MiB)")
+    _save(_plain_chunks(_Rejoined(file), label, size), label, target, None)
+
+
+def _save(pieces: Iterable[bytes], label: str, target: Path, progress: Progress | None) -> None:
+    tally, counted = Tally(progress, f"Fetching {label.rpartition('/')[2]} (MiB)"), 0
     with atomic_write(target) as out:
-        for chunk in _plain_chunks(file, label, size):
-            out.write(chunk)
-            tally.add()
-            check_expansion(label, size or out.tell(), out.tell())
+        for piece in pieces:
+            out.write(piece)
+            tally.add((out.tell() >> 20) - counted)
+            counted = out.tell() >> 20
+
+
+def chunks(location: str, size: int) -> Generator[bytes, None, None]:
+    """One attempt at a file of `size` bytes (0 if unknown), undoing any compression."""
+    with translated(location):
+        file = remote.open_stream(location, size) if is_url(location) else Path(location).open("rb")  # noqa: SIM115
+    with file:
+        yield from _plain_chunks(_Rejoined(file, location), shown(location), size)
+
+
+def head(location: str, size: int) -> bytes:
+    """The first `size` bytes or a few more, undoing any compression."""
+
+    def attempt() -> bytes:
+        data = b""
+        with closing(chunks(location, 0)) as pieces:
+            while len(data) < size and (piece := next(pieces, b"")):
+                data += piece
+        return data
+
+    return retried(attempt)
 
 
 class _Rejoined:
     """A stream with its first bytes put back, since a download cannot seek."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.head = file, file.read(262)
-        self.count = 0
+    def __init__(self, file: IO[bytes], location: str = "") -> None:
+        self.file, self.location = file, location
+        self.head, self.count = b"", 0
+
+    def look(self, size: int) -> bytes:
+        while len(self.head) < size and (more := self._next(size - len(self.head))):
+            self.head += more
+        return self.head
 
     def read(self, size: int) -> bytes:
         data, self.head = self.head[:size], self.head[size:]
-        data = data or self.file.read(size)
+        data = data or self._next(size)
         self.count += len(data)
         return data
 
+    def _next(self, size: int) -> bytes:
+        # Judged here, or a lost connection would pass through the codec and be taken for damage.
+        with translated(self.location) if self.location else nullcontext():
+            return self.file.read(size)
 
-def _plain_chunks(file: IO[bytes], label: str, size: int) -> Iterator[bytes]:
+
+def _plain_chunks(raw: _Rejoined, label: str, size: int) -> Iterator[bytes]:
     from fsspec.compression import compr
 
     try:
-        raw = _Rejoined(file)
-        if (compression := _compression(raw.head)) not in compr:
+        if (compression := _compression(raw.look(262))) not in compr:
             raise ShardError(f"{label} is compressed with {compression}, which needs: pip install zstandard")
-        plain = compr[compression](raw, mode="rb")
+        plain, unpacked = compr[compression](raw, mode="rb"), 0
         while chunk := plain.read(1 << 20):
+            unpacked += len(chunk)
+            check_expansion(label, size or raw.count, unpacked)
             yield chunk
         if not compression and raw.count < size:
             raise EOFError
     except NinefoldError:
         raise
-    except Exception as error:  # each codec and each protocol has error types of its own
-        raise ShardError(
+    except Exception as error:  # each codec has error types of its own
+        raise Damaged(
             f"{label} is cut short or damaged ({type(error).__name__}). Copy or download it again."
         ) from None
 
@@ -137,46 +170,6 @@ def _compression(head: bytes) -> str | None:
     if head[257:262] == b"ustar":  # a tar starts with a file name, which may start with anything
         return None
     return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic)), None)
-
-
-@contextmanager
-def _stream(location: str) -> Iterator[IO[bytes]]:
-    if not is_url(location):
-        with Path(location).open("rb") as file:
-            yield file
-        return
-    with _remote(location) as (system, path):
-        # Block size 0 is one plain GET, which needs no ranges of the server.
-        options = {"block_size": 0} if location.startswith("http") else {}
-        with system.open(path, "rb", **options) as file:
-            yield file
-
-
-@contextmanager
-def _remote(url: str) -> Iterator[tuple[Any, str]]:
-    import fsspec
-
-    protocol = url.partition("://")[0].lower()
-    try:
-        options: dict[str, Any] = {}
-        if protocol in ("http", "https"):
-            from aiohttp import ClientTimeout
-
-            # aiohttp would otherwise ignore proxy settings, and end any download after five minutes.
-            timeout = ClientTimeout(total=None, sock_connect=30, sock_read=120)
-            options = {"client_kwargs": {"trust_env": True, "timeout": timeout}}
-        system = fsspec.filesystem(protocol, **options)
-    except (ImportError, ValueError) as error:
-        fix = "pip install 'ninefold[remote]'" if protocol.startswith("http") else error
-        raise ShardError(f"Cannot read {shown(url)}: {fix}") from None
-    try:
-        yield system, url
-    except NinefoldError:
-        raise
-    except FileNotFoundError:
-        raise FileNotFoundError(f"{shown(url)} does not exist or cannot be reached") from None
-    except Exception as error:  # not its text, which may repeat the whole URL
-        raise ShardError(f"Cannot read {shown(url)} ({type(error).__name__}).") from None
 
 
 class _Descriptor:

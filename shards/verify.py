@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .dataset import Dataset
-from .errors import BadImage, ShardError
+from .errors import BadImage, Damaged, ShardError, Unreachable
 from .grouping import BAD_LABELS
 from .images import Kind, open_rgb
 from .indexer import BrokenShards, ensure_index
@@ -49,7 +49,7 @@ def find_faults(data: Data, *, threads: int | None = None, progress: Progress | 
                 parts.append((replace(shards, locations=sound), broken.rest))
     if not parts:
         return Verdict(0, faults)
-    with Dataset(parts, progress) as dataset:
+    with Dataset(parts) as dataset:
         if not faults:
             check_dataset(dataset, data)
         for shard in dataset.shards:
@@ -65,13 +65,18 @@ def find_faults(data: Data, *, threads: int | None = None, progress: Progress | 
 
         for found in in_order(check, range(0, len(dataset), _CHUNK), threads):
             faults += found
-        return Verdict(len(dataset), faults)
+        return Verdict(len(dataset), list(dict.fromkeys(faults)))  # each sample of a damaged shard names it
 
 
 def _faults_of(dataset: Dataset, ids: range) -> Iterator[Fault]:
     for i, shard in zip(ids, dataset.shard_of(np.asarray(ids)), strict=True):
         try:
             reason = dataset.fault(i) or _decoding_fault(dataset.read([i])[0], dataset.kinds[i])
+        except Unreachable:
+            raise
+        except Damaged as error:
+            yield Fault(dataset.shards[shard].name, None, str(error))
+            continue
         except ShardError as error:
             reason = str(error)
         if reason:

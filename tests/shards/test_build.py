@@ -1,10 +1,8 @@
 import functools
-import http.server
 import io
 import json
 import os
 import tarfile
-import threading
 
 import pytest
 import webdataset
@@ -227,29 +225,14 @@ def test_shards_can_be_repacked_with_their_labels(pets, tmp_path):
     assert labels_of(build(tmp_path / "ours", tmp_path / "again")) == labels_of(ours)
 
 
-def test_sources_and_shards_at_a_url(tmp_path):
-    pytest.importorskip("aiohttp")
-    served, fetched = write_folder(write_shards(tmp_path / "www"), {"pets.zip": zip_bytes(PETS)}), []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *ignored):
-            fetched.extend([self.path] * (self.command == "GET"))
-
-    with http.server.ThreadingHTTPServer(
-        ("127.0.0.1", 0), functools.partial(Handler, directory=served)
-    ) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        try:
-            for _ in range(2):
-                assert contents(build(f"{url}/pets.zip?token=secret", tmp_path / "out")) == PETS
-                assert open_dataset(f"{url}/{{000..002}}.tar").read([9]) == [photo(9)]
-            assert len(fetched) == 4
-            with pytest.raises((ShardError, OSError), match=r"absent\.zip") as error:
-                build(f"{url}/absent.zip?token=secret", tmp_path / "other")
-            assert "secret" not in str(error.value)
-        finally:
-            server.shutdown()
+def test_a_source_at_a_url_is_fetched_once(tmp_path, server):
+    write_folder(server.folder, {"pets.zip": zip_bytes(PETS)})
+    for _ in range(2):
+        assert contents(build(f"{server.url}/pets.zip?token=secret", tmp_path / "out")) == PETS
+    assert server.sent == {"pets.zip": 1}
+    with pytest.raises((ShardError, OSError), match=r"absent\.zip") as error:
+        build(f"{server.url}/absent.zip?token=secret", tmp_path / "other")
+    assert "secret" not in str(error.value)
 
 
 def test_hugging_face_parquet(tmp_path):

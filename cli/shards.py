@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Build, index, check and describe WebDataset shards.", no_args_is_help=True)
 
 DataArgument = Annotated[
-    list[str], typer.Argument(help="Folders of shards or of images, tars, or patterns like 'a-{00..99}.tar'.")
+    list[str],
+    typer.Argument(help="Folders of shards or images, tars, URLs, or patterns like 'a-{00..99}.tar'."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="By default, one for each usable core.")]
@@ -47,7 +48,10 @@ def build(
     sample: Annotated[
         int | None, typer.Option(min=1, help="Pack only so many images, drawn at random.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Of the draw for --sample.")] = 0,
+    shuffle: Annotated[
+        bool, typer.Option("--shuffle", help="Pack in random order, as training with order.lanes needs.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="Of the draws for --sample and --shuffle.")] = 0,
     shard_samples: Annotated[int, typer.Option(min=1, help="The most images in one shard.")] = 2000,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier build in --out.")
@@ -67,6 +71,7 @@ def build(
             classes=classes,
             split=split,
             sample=sample,
+            shuffle=shuffle,
             seed=seed,
             shard_samples=shard_samples,
             overwrite=overwrite,

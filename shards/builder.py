@@ -48,6 +48,7 @@ def build(
     classes: Location | Sequence[str] | None = None,
     split: str | None = None,
     sample: int | None = None,
+    shuffle: bool = False,
     seed: int = 0,
     shard_samples: int = SHARD_SAMPLES,
     overwrite: bool = False,
@@ -68,7 +69,7 @@ def build(
     table = Path(urls.absolute(labels)) if labels else None
     names = _class_names(classes)
     origin = digest_of([source, split])
-    settings = [max_side, label_column, names, split, sample, seed, shard_samples]
+    settings = [max_side, label_column, names, split, sample, seed, shard_samples, *["shuffled"] * shuffle]
     _check_out(source, folder)
     folder.mkdir(parents=True, exist_ok=True)
     with lock(folder / LOCK_NAME):
@@ -84,7 +85,7 @@ def build(
             sources.list_source(source, listing, None if table else label_column, progress)
             sources.label_items(source, listing, table, label_column, names)
             sources.keep_split(source, listing, split)
-            _select(listing, sample, seed)
+            _select(listing, sample, shuffle, seed)
             plan = plan or _digest_items(listing, settings)
             if not (earlier and intact and earlier.plan == plan):
                 started = Manifest(
@@ -152,7 +153,7 @@ def _earlier_build(folder: Path, origin: str, overwrite: bool) -> Manifest | Non
     return earlier
 
 
-def _select(listing: Listing, sample: int | None, seed: int) -> None:
+def _select(listing: Listing, sample: int | None, shuffle: bool, seed: int) -> None:
     items = [item for item in listing.items if item.size <= MAX_IMAGE_BYTES]
     if huge := [item.name for item in listing.items if item.size > MAX_IMAGE_BYTES]:
         listing.passed_over["images over the size limit"] += len(huge)
@@ -161,12 +162,14 @@ def _select(listing: Listing, sample: int | None, seed: int) -> None:
         log.warning("Left out %s: %s.", some(huge), TOO_MANY_BYTES)
     if sample is not None and sample > len(items):
         raise ShardError(f"--sample is {sample:,}, but the source has only {len(items):,} images.")
-    if sample is not None:
-        # By hash, so that the choice outlives library versions and a larger sample holds a smaller.
-        def draw(place: int) -> int:
-            return xxhash.xxh3_64_intdigest(to_bytes(f"{seed}/{items[place].name}"))
 
-        items = [items[place] for place in sorted(heapq.nsmallest(sample, range(len(items)), key=draw))]
+    # By hash, so that the choice outlives library versions and a larger sample holds a smaller.
+    def draw(place: int) -> int:
+        return xxhash.xxh3_64_intdigest(to_bytes(f"{seed}/{items[place].name}"))
+
+    if sample is not None or shuffle:
+        places = heapq.nsmallest(sample or len(items), range(len(items)), key=draw)
+        items = [items[place] for place in (places if shuffle else sorted(places))]
     listing.items = items
 
 

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import BinaryIO
@@ -109,7 +109,13 @@ class Fetcher:
     def _obtain(self, number: int, reach: Worth, stopped: threading.Event) -> BinaryIO | None:
         copy, shard, lease = self._copies[number], self._indexes[number], self._lease
         planned = any(copy.key in keys for keys in (lease.now, lease.ending, lease.later))
-        fill = partial(storage.chunks, copy.location, shard.entry.size)
+
+        def fill() -> Iterator[bytes]:
+            for chunk in storage.chunks(copy.location, shard.entry.size):
+                if stopped.is_set():
+                    raise NinefoldError(f"{shown(copy.location)} was closed while it was being fetched.")
+                yield chunk
+
         attempt = partial(self._cache.obtain, copy, fill, partial(_check, copy, shard), reach, planned)
         if number not in self._faults:
             for _ in range(ARRIVALS):
@@ -162,11 +168,13 @@ class Fetcher:
         """Stop fetching ahead and retrying, and let the cache have this reader's room."""
         with self._changed:
             self._stopped.set()
-            self._stopped, self._threads = threading.Event(), []
+            threads, self._threads, self._stopped = self._threads, [], threading.Event()
             self._queue.clear()
             self._lease, self._guessed = Lease(), -1
             self._changed.notify_all()
             self._cache.end_lease()
+        for thread in threads:
+            thread.join(0.5)  # to remove its partial file; one that waits for a silent server is left to it
 
 
 def _copy_of(location: str, shard: ShardIndex) -> Copy:

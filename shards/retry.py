@@ -49,7 +49,7 @@ def _judge(error: BaseException, label: str) -> Exception:
     rejected = getattr(error, "errno", None) == errno.EINVAL or 400 <= status < 500  # s3fs's word for a 400
     if malformed or (rejected and status not in (408, 429)):
         return Refused(f"Cannot read {label} ({reason}). {_CREDENTIALS}.")
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         reason += f", {os.strerror(error.errno)}"
     return Unreachable(f"Cannot read {label} ({reason})")
 

@@ -90,6 +90,16 @@ def test_a_sample_is_seeded_nested_and_keeps_all_classes(tmp_path):
         build(source, tmp_path / "more", sample=101)
 
 
+def test_a_shuffled_build_mixes_the_classes_in_every_shard(tmp_path):
+    source = write_folder(tmp_path / "in", photos(*(f"c{i // 20}/{i}.jpg" for i in range(80))))
+    by_path = build(source, tmp_path / "out", shard_samples=20)
+    images, labels = contents(by_path), labels_of(by_path)
+    mixed = build(source, tmp_path / "out", shard_samples=20, shuffle=True)
+    assert (contents(mixed), labels_of(mixed)) == (images, labels)
+    assert min(len(set(shard)) for shard in mixed.labels.reshape(4, 20).tolist()) >= 3
+    assert build(source, tmp_path / "again", shard_samples=20, shuffle=True).fingerprint == mixed.fingerprint
+
+
 def test_an_interrupted_build_never_looks_complete_and_resumes(pets, tmp_path, monkeypatch):
     out, write, written = tmp_path / "out", builder._write_shard, []
 

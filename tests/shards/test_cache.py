@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -177,6 +178,15 @@ def test_a_killed_download_is_taken_over_and_leaves_nothing(server, url, cache):
         dataset.fetch_ahead([])
     assert set((cache / "shards").iterdir()) == {*copies(cache), cache / "shards" / "lock"}
     assert downloads(server) == [2, 1, 1, 1, 1, 1, 1, 1]
+
+
+def test_closing_ends_the_downloads(server, url, cache):
+    server.faults["000.tar"] = ["stall"]
+    with open_dataset(url) as dataset:
+        dataset.fetch_ahead([0])
+        until(lambda: server.sent["000.tar"])
+        threading.Timer(0.1, server.go.set).start()
+    until(lambda: [path.name for path in (cache / "shards").iterdir()] == ["lock"], 5)
 
 
 def test_a_spoilt_or_deleted_copy_is_fetched_again(server, url, cache):

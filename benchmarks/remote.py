@@ -1,0 +1,155 @@
+"""How well the window order mixes, and how much each node downloads with it. Prints two Markdown tables.
+
+    python benchmarks/remote.py [--only mixing|traffic]
+
+Both are counts, not timings, so they do not depend on the machine. Traffic is what an HTTP server on loopback
+really sends to the cache while a loader reads; its shards are as many as ImageNet's, but tiny.
+"""
+
+import argparse
+import http.server
+import io
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ninefold.pipelines import PirlViews, make_loader
+from ninefold.pipelines.order import Order
+from ninefold.pipelines.window import WindowOrder
+from ninefold.shards import open_dataset, tar
+from ninefold.shards.builder import SHARD_SAMPLES
+
+SAMPLES, CLASSES, BATCH, GROUP = 1_281_167, 1000, 1024, 32  # ImageNet, and the paper's batch and batch norm
+MIXED = [(0, 0), (8, 4), (32, 1), (32, 4), (32, 8), (128, 4)]  # (lanes, window); no lanes is a global shuffle
+TINY_SHARDS, TINY_SAMPLES, TINY_BATCH = 640, 16, 32
+# (lanes, window, nodes, the cap in shards for each of a node's lanes)
+FETCHED = [(0, 0, 4, 0), (8, 4, 1, 10), (32, 4, 4, 10), (32, 4, 4, 6), (32, 4, 16, 10), (32, 1, 4, 4)]
+
+
+def mixing() -> Iterator[list[object]]:
+    starts = np.append(np.arange(0, SAMPLES, SHARD_SAMPLES), SAMPLES)
+    by_path = np.arange(SAMPLES) * CLASSES // SAMPLES
+    layouts = by_path, np.random.default_rng(0).permutation(by_path)
+    common: dict[str, Any] = {
+        "samples": SAMPLES,
+        "batch_size": BATCH,
+        "seed": 0,
+        "shuffle": True,
+        "drop_last": True,
+    }
+    for lanes, window in MIXED:
+        order = WindowOrder(**common, starts=starts, lanes=lanes, window=window) if lanes else Order(**common)
+        batches = np.stack([order.ids(epoch, n) for epoch in range(3) for n in range(0, len(order), 25)])
+        row: list[object] = [lanes or "global", window or "", f"{distinct(batches // SHARD_SAMPLES):.0f}"]
+        for labels in layouts:
+            row += [f"{distinct(labels[batches]):.0f}", f"{distinct(labels[batches].reshape(-1, GROUP)):.1f}"]
+        yield [*row, most_at_once(order) if isinstance(order, WindowOrder) else len(starts) - 1]
+
+
+def distinct(rows: np.ndarray) -> float:
+    return 1 + float((np.diff(np.sort(rows)) != 0).sum(1).mean())
+
+
+def most_at_once(order: WindowOrder) -> int:
+    windows = range(order.window_of(len(order) - 1) + 1)
+    return max(len(order.shards_in(epoch, window)) for epoch in range(3) for window in windows)
+
+
+class Counting(http.server.SimpleHTTPRequestHandler):
+    sizes: list[int] = []  # noqa: RUF012
+
+    def copyfile(self, source: Any, outputfile: Any) -> None:
+        super().copyfile(source, outputfile)
+        if self.path.endswith(".tar"):
+            self.sizes.append(source.tell())
+
+    def log_message(self, *ignored: Any) -> None:
+        pass
+
+
+def write_shards(folder: Path) -> int:
+    """Returns the size of one."""
+    Image.new("RGB", (8, 8)).save(packed := io.BytesIO(), "JPEG")
+    image = packed.getvalue()
+    padded = image + bytes(-len(image) % tar.BLOCK)
+    shard = b"".join(tar.header(f"{i}.jpg", len(image)) + padded for i in range(TINY_SAMPLES)) + tar.END
+    folder.mkdir()
+    for number in range(TINY_SHARDS):
+        (folder / f"{number:04d}.tar").write_bytes(shard)
+    open_dataset(folder).close()
+    return len(shard)
+
+
+def two_epochs(url: str, **order: Any) -> list[int]:
+    """The bytes that one node, with one rank and an empty cache, fetches during each."""
+    Counting.sizes.clear()
+    marks = [0]
+    with (
+        open_dataset(url) as dataset,
+        make_loader(dataset, PirlViews(), TINY_BATCH, backend="cpu", device="cpu", **order) as loader,
+    ):
+        for done, (ids, _) in enumerate(loader.wanted(0, 2 * len(loader)), 1):
+            dataset.read(ids)
+            if done % len(loader) == 0:
+                marks.append(sum(Counting.sizes))
+    return np.diff(marks).tolist()
+
+
+def traffic(scratch: Path) -> Iterator[list[object]]:
+    size = write_shards(scratch / "www")
+    os.environ |= {"NINEFOLD_CACHE": str(scratch / "cache"), "no_proxy": "127.0.0.1"}
+    http.server.ThreadingHTTPServer.request_queue_size = 64
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(Counting, directory=scratch / "www")
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for lanes, window, nodes, each in FETCHED:
+            cap = lanes // nodes * each or TINY_SHARDS
+            os.environ["NINEFOLD_CACHE_SIZE"] = str(cap * size)
+            fetched = []
+            for rank in range(nodes if lanes else 1):  # under a global shuffle, all nodes do the same
+                url = f"http://127.0.0.1:{server.server_port}"
+                fetched.append(two_epochs(url, lanes=lanes, window=window, rank=rank, world_size=nodes))
+                shutil.rmtree(scratch / "cache" / "shards")
+            first, second = np.mean(fetched, 0) / (TINY_SHARDS * size)
+            shares = f"{cap / TINY_SHARDS:.1%}", f"{first:.1%}", f"{second:.1%}", f"{second * nodes:.2f}"
+            yield [lanes or "global", window or "", nodes, *shares]
+        server.shutdown()
+
+
+def print_table(headings: str, rows: Iterator[list[object]]) -> None:
+    print(f"| {headings} |\n" + "|---" * (headings.count("|") + 1) + "|")
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=["mixing", "traffic"])
+    only = parser.parse_args().only
+    if only != "traffic":
+        classes = (
+            f"{layout}: classes in a {part}"
+            for layout in ("Sorted", "Shuffled")
+            for part in ("batch", "group")
+        )
+        print_table(
+            f"Lanes | Window | Shards in a batch | {' | '.join(classes)} | Most shards at a time", mixing()
+        )
+    if only != "mixing":
+        with tempfile.TemporaryDirectory() as scratch:
+            headings = "Lanes | Window | Nodes | Cap | A node, epoch 1 | A node, epoch 2 | The job, epoch 2"
+            print_table(headings, traffic(Path(scratch)))
+
+
+if __name__ == "__main__":
+    main()

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,9 +35,7 @@ def recipe_for(setup: Setup, name: str = "pirl", overrides: tuple[str, ...] = ()
 def _ours(setup: Setup, recipe: Recipe) -> tuple[Loader, Callable[[Batch], None]]:
     ranks, numbers = Ranks(setup.device), count()
     loader = build_loader(recipe, open_dataset(setup.shards), ranks)
-    # `build_step` sizes the bank by the loader's data set.
-    imagenet = cast(Loader, SimpleNamespace(dataset=range(BANK_ROWS), busy=loader.busy))
-    step = build_step(recipe, imagenet, ranks)
+    step = build_step(recipe, loader, ranks, samples=BANK_ROWS)
     step.method.prepare(loader, ranks, recipe.micro_batch, pretrained=False)
     return loader, lambda batch: step(batch, next(numbers), RATE)
 

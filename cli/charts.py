@@ -5,6 +5,7 @@ from typing import Any
 
 from ..shards.errors import NinefoldError
 from ..shards.files import atomic_write
+from ..shards.machine import new_figure
 
 
 def picture_format(path: Path) -> str:
@@ -14,9 +15,7 @@ def picture_format(path: Path) -> str:
 
 
 def _axes(height: float) -> Any:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(7.5, height), layout="constrained").subplots()
+    axes = new_figure(figsize=(7.5, height), layout="constrained").subplots()
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 

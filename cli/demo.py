@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from .console import err, out, progress_bar
-from .evaluate import export
+from .evaluate import evaluate, export
 from .inspect import preview
 from .train import pretrain
 
-STEPS, BATCH = 600, 64
+STEPS, BATCH = 700, 64
+MOST_PHOTOS, MAX_SIDE = 1000, 256  # so that a large folder of large photos is as quick
 
 
 def demo(
@@ -24,37 +25,46 @@ def demo(
 ) -> None:
     """Pack, preview, pretrain, evaluate and export, in about a minute on a CPU."""
     from ..pipelines.photos import cut_photos
-    from ..shards import open_dataset
+    from ..shards import build
+    from ..shards.listing import walk
+    from ..shards.names import is_image
 
     folder = folder or Path("runs", f"demo-{data.resolve().name}" if data else "demo")
-    photos, held_out = (data, data) if data else (folder / "photos" / "train", folder / "photos" / "val")
+    sources = {"train": data} if data else {split: folder / "photos" / split for split in ("train", "val")}
     if not data:
-        err.print("Cutting a small set from ten public-domain photographs.", style="bold")
-        cut_photos(photos, each=64, part=(0, 0.6))
-        cut_photos(held_out, each=20, part=(0.6, 1), seed=1)
+        err.print("Cutting a small set from ten openly licensed photographs.", style="bold")
+        cut_photos(sources["train"], each=64, part=(0, 0.6))
+        cut_photos(sources["val"], each=20, part=(0.6, 1), seed=1)
 
-    err.print("Packing the photos into shards.", style="bold")
+    err.print(f"Packing up to {MOST_PHOTOS:,} photos into shards.", style="bold")
+    many = data and data.is_dir() and sum(is_image(name) for name, _ in walk(str(data))) > MOST_PHOTOS
+    sample = MOST_PHOTOS if many else None
+    shards = {split: str(folder / "shards" / split) for split in sources}
     with progress_bar() as bar:
-        dataset = open_dataset(photos, progress=bar)
+        dataset, *_ = (
+            build(source, shards[split], max_side=MAX_SIDE, sample=sample, progress=bar)
+            for split, source in sources.items()
+        )
+    train, val, run = [shards["train"]], [shards.get("val", shards["train"])], folder / "run"
     labelled = len(set(dataset.labels.tolist()) - {-1}) > 1
-    if not labelled:
-        err.print("The photos are not in one folder for each class, so there will be no k-NN score.")
+
     batch = max(min(BATCH, len(dataset)), 2)
     epochs = -(-steps // max(len(dataset) // batch, 1))
-    every = max(epochs // 5, 1)
     settings = [
         f"batch_size={batch}",
         f"epochs={epochs}",
         f"max_steps={steps}",
-        f"knn_every={every}",
-        "log_every=10",
+        f"knn_every={-(-epochs // 5)}",
     ]
-    settings += ["snapshot_every=0", "compile=false"]  # on a GPU, compiling would take longer than the demo
-    preview("pirl-small", [str(photos)], folder / "preview.png", overrides=settings)
+    settings += ["log_every=10", "snapshot_every=0", "compile=false"]  # compiling would outlast the demo
+    preview("pirl", train, folder / "preview.png")
 
     err.print("Pretraining pirl-small.", style="bold")
-    run = folder / "run"
-    pretrain("pirl-small", [str(photos)], run, [str(held_out)] if labelled else None, settings)
+    pretrain("pirl-small", train, run, val if labelled else None, settings)
+    if labelled:
+        evaluate("knn", str(run), train, val)
+    else:
+        err.print("The photos are not in one folder for each class, so there is no k-NN score.")
     export(str(run), folder / "trunk.pt")
     out.print(
         f"\nViews:  {folder / 'preview.png'}\nTrunk:  {folder / 'trunk.pt'}\nReport: {run / 'report.html'}"

@@ -10,6 +10,11 @@ def projection(width: int, size: int, hidden: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, size))
 
 
+def standardised(head: nn.Module, size: int) -> nn.Module:
+    """The head, with each output at zero mean and unit variance over the batch."""
+    return nn.Sequential(head, nn.BatchNorm1d(size, affine=False))
+
+
 class TileHead(nn.Module):
     """PIRL's g: one projection shared by the tiles, then a linear layer over all of them in their order."""
 

@@ -9,9 +9,12 @@ from torch.nn.functional import softplus
 
 LossName = Literal["paper", "constant", "infonce"]
 
-# A matrix product scores about this many rows in the time that a gather fetches and scores one.
-_PRODUCT_OVER_GATHER = 48
 _MASKED = -1e4  # its exponential is exactly zero, and unlike -inf it makes no NaN
+
+
+def _product_is_cheaper(rows: int, queries: int, negatives: int) -> bool:
+    """Than a gather. In gathered rows, a product costs about 1/3 to read a row and 1/48 to score it once."""
+    return rows * (1 / 3 + queries / 48) <= queries * negatives
 
 
 def logits(
@@ -27,7 +30,7 @@ def logits(
         positive = (queries * rows.index_select(0, ids)).sum(-1)
         if negatives.ndim == 1:
             negative = queries @ rows.index_select(0, negatives).T
-        elif len(rows) <= _PRODUCT_OVER_GATHER * negatives.shape[-1]:
+        elif _product_is_cheaper(len(rows), queries.shape[0] * queries.shape[1], negatives.shape[-1]):
             negative = (queries @ rows.T).gather(-1, negatives)
         else:
             negative = (torch.nn.functional.embedding(negatives, rows) @ queries[..., None]).squeeze(-1)

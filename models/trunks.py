@@ -76,7 +76,7 @@ class SmallTrunk(Trunk):
         (128, 256, 2),
     )  # in, out, stride
     layers = tuple(f"conv{number + 1}" for number in range(len(shape)))
-    size = 64
+    size = 48
 
     def __init__(self) -> None:
         super().__init__()

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -24,6 +24,7 @@ from .settings import LoaderSettings
 from .streams import stream_for
 from .trace import span
 from .views import Views
+from .window import WindowOrder
 from .workers import Workers
 
 log = logging.getLogger("ninefold")
@@ -72,17 +73,24 @@ class Loader:
 
     def batches(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """Batches numbered through the whole run, with no pause between epochs."""
-        places = (divmod(step, len(self)) for step in range(start, stop))
-        return self.load((self.order.ids(epoch, number), epoch) for epoch, number in places)
+        return self.load(self.wanted(start, stop))
 
     def covering(self) -> Generator[Batch, None, None]:
         """The first epoch and, if that leaves samples out, one more full batch that ends with them."""
-        last = (
-            [self.order.ids_from(0, len(self.dataset) - self.order.batch_size)] if self.order.dropped else []
-        )
-        return self.load(
-            (ids, 0) for ids in chain((self.order.ids(0, number) for number in range(len(self))), last)
-        )
+        last = self.order.ids_from(0, len(self.dataset) - self.order.batch_size)
+        return self.load(chain(self.wanted(0, len(self)), [(last, 0)] if self.order.dropped else []))
+
+    def wanted(self, start: int, stop: int) -> Iterator[tuple[Ints, int]]:
+        """Each batch's ids and epoch. On the way, the data set hears which shards to have at hand."""
+        order, announced = self.order, None
+        for epoch, number in (divmod(step, len(self)) for step in range(start, stop)):
+            if isinstance(order, WindowOrder) and announced != (epoch, window := order.window_of(number)):
+                announced = epoch, window
+                self.dataset.fetch_ahead(order.shards_in(epoch, window), order.shards_in(epoch, window + 1))
+            elif order.shuffle and not announced:
+                announced = epoch, 0
+                self.dataset.fetch_ahead(range(len(self.dataset.shards)))
+            yield order.ids(epoch, number), epoch
 
     def load(self, wanted: Iterable[tuple[Ints, int]]) -> Generator[Batch, None, None]:
         """A batch for each (ids, epoch) that has any ids."""

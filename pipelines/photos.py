@@ -1,6 +1,6 @@
 """A small labelled set that needs no download, cut from photographs that scikit-image ships.
 
-All are public domain or CC0. scikit-image's documentation of `skimage.data` credits each one.
+All are CC0, public domain or free of known restrictions. scikit-image's `skimage.data` credits each.
 """
 
 from importlib.util import find_spec

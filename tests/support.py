@@ -25,7 +25,7 @@ COLOURLESS = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0, "photom
 TINY = [
     "epochs=4", "batch_size=8", "log_every=2", "checkpoint_every=5", "snapshot_every=2", "knn_every=2",
     "views.size=16", "views.tile=8", "views.gap=1", "views.grid=2", "method.negatives=16", "optimizer.lr=0.1",
-    "optimizer.warmup_epochs=0", "device=cpu", "precision=fp32", "loader.threads=1",
+    "method.bank_momentum=0.5", "device=cpu", "precision=fp32", "loader.threads=1",
 ]  # fmt: skip
 
 

@@ -66,14 +66,14 @@ def settings_from(kind: type[T], values: Mapping[str, Any], overrides: Iterable[
     return msgspec.convert(nested, kind)
 
 
-def flatten(settings: object) -> dict[str, Any]:
-    """Dotted keys and plain values, without those that are unset."""
-    return dict(_dotted(msgspec.json.decode(msgspec.json.encode(settings))))
+def flatten(settings: Any) -> dict[str, Any]:
+    """Every setting by its dotted key, without those that are unset."""
+    return dict(_dotted(dataclasses.asdict(settings)))
 
 
-def to_toml(settings: object) -> str:
+def to_toml(settings: Any) -> str:
     return tomli_w.dumps(
-        {key: value for key, value in msgspec.to_builtins(settings).items() if value is not None}
+        {key: value for key, value in dataclasses.asdict(settings).items() if value is not None}
     )
 
 

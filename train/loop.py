@@ -71,6 +71,8 @@ def pretrain(
         if not done:
             step.method.prepare(loader, ranks, recipe.micro_batch, pretrained=bool(recipe.model.init))
             untrained = {f"{name}_untrained": value for name, value in score().items()}
+            if not last:
+                run.checkpoint(step, 0)
 
         meter = Meter(step)
         with closing(loader.batches(done, last)) as batches:

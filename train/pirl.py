@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import Bank, Trunk, nce, unit
-from ..models.heads import TileHead, projection
+from ..models.heads import TileHead, projection, standardised
 from ..models.negatives import own_negatives, shared_negatives, step_key
 from ..pipelines import Batch, Loader, PirlViews
 from ..pipelines.settings import require
@@ -26,14 +26,13 @@ class PirlSettings:
     name: Literal["pirl"] = "pirl"
     loss: nce.LossName = "paper"
     negatives: int = 32_000  # at most one less than there are samples
-    sampling: Literal["shared", "per-sample"] = (
-        "shared"  # one set of negatives a step, or one a sample and term
-    )
+    sampling: Literal["shared", "per-sample"] = "shared"  # one set of negatives a step, or one a query
     temperature: float = 0.07
     tile_weight: float = 0.5  # the paper's lambda; the image term has the rest
     bank_momentum: float = 0.5
     embedding: int = 128
     hidden: int = 0  # the width of a hidden layer in the heads; 0 is the paper's linear heads
+    standardise: bool = False  # embeddings, over the micro-batch; not in the paper
 
     def __post_init__(self) -> None:
         require(self, "method.", {"negatives": (1, math.inf), "embedding": (1, 8192), "hidden": (0, 65536)})
@@ -45,7 +44,11 @@ class PirlNetwork(nn.Module):
         super().__init__()
         self.trunk = trunk
         self.f = projection(trunk.width, settings.embedding, settings.hidden)
-        self.g = TileHead(trunk.width, settings.embedding, settings.hidden, tiles)
+        self.g: nn.Module = TileHead(trunk.width, settings.embedding, settings.hidden, tiles)
+        if settings.standardise:
+            # All embeddings drift together between steps, so bank rows of one age look alike, and telling
+            # ages apart is a shortcut. Removing the batch's mean takes it away.
+            self.f, self.g = (standardised(head, settings.embedding) for head in (self.f, self.g))
 
     def forward(self, views: dict[str, Tensor]) -> Tensor:
         """(2, B, D): g of the tiles, then f of the image. Two passes, so each has its own batch statistics."""

@@ -96,8 +96,7 @@ class Bench:
     def stages(self, loader: Loader) -> tuple[Rate, Rate, Rate]:
         """Read, decode and render, each by itself."""
         # Each read is of new samples, or the page cache would answer for the storage.
-        places = (divmod(number, len(loader)) for number in count())
-        wanted = ((loader.order.ids(epoch + 1, number), epoch) for epoch, number in places)
+        wanted = loader.wanted(len(loader), _FOREVER)
         read = self.rate(lambda: loader.read(*next(wanted)), 0.4)
         jobs = [loader.read(*next(wanted)) for _ in range(2)]
         with loader.stream.producing():

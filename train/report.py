@@ -10,6 +10,7 @@ import numpy as np
 
 from ..pipelines import Loader
 from ..shards.files import atomic_write
+from ..shards.machine import new_figure
 from .config import flatten
 from .ranks import Ranks
 from .recipe import Recipe
@@ -34,9 +35,7 @@ def _series(rows: list[dict[str, Any]], key: str) -> np.ndarray:
 
 
 def _charts(rows: list[dict[str, Any]]) -> str:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 6))
+    figure = new_figure(figsize=(10, 6))
     figure.subplots_adjust(0.07, 0.08, 0.99, 0.95, wspace=0.2, hspace=0.4)
     panels = ("Loss", "loss", 1), ("k-NN top-1 (%)", "knn_top1", 1)
     speeds = ("Images a second", "images_per_second", 1), ("Data wait (% of the time)", "data_wait", 100)

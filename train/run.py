@@ -111,6 +111,8 @@ class Run:
         if self._found:
             self._check_same_run(self._found[0])
             self.start = self._found[0]["step"]
+        elif snapshot := max(snapshot_path(folder, 0).parent.glob("epoch-*.pt"), default=None):
+            self._check_same_run(storage.load(snapshot))  # starting over must not replace another run's
         with atomic_write(folder / "config.toml") as file:
             file.write(to_toml(self.recipe).encode())
         # What was logged after the checkpoint is about to happen again.
@@ -156,16 +158,15 @@ class Run:
         self.ranks.copy_from_first(step.state())
 
     def _header(self, done: int) -> checkpoints.State:
-        return {"ninefold": storage.FORMAT, "step": done, "recipe": flatten(self.recipe)}
+        dataset = self.loader.dataset
+        made_from = {"data": dataset.fingerprint, "samples": len(dataset), "ranks": self.ranks.size}
+        return {"ninefold": storage.FORMAT, "step": done, "recipe": flatten(self.recipe)} | made_from
 
     def checkpoint(self, step: Step, done: int) -> None:
         def copy() -> tuple[checkpoints.State, dict[str, Tensor]]:
             state = self._header(done) | {
                 "network": checkpoints.host_copy(step.method.network.state_dict()),
                 "momenta": checkpoints.host_copy(step.momenta),
-                "data": self.loader.dataset.fingerprint,
-                "samples": len(self.loader.dataset),
-                "ranks": self.ranks.size,
             }
             return state, checkpoints.host_copy(step.method.memory.state_dict())
 

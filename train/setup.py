@@ -39,9 +39,12 @@ def build_loader(recipe: Recipe, dataset: Dataset, ranks: Ranks, progress: Progr
     return loader
 
 
-def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = True) -> Step:
-    """The same initial weights and bank on every rank. `init=False` leaves `model.init` unread."""
-    device, samples = ranks.device, len(loader.dataset)
+def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = True, samples: int = 0) -> Step:
+    """The same initial weights and bank on every rank.
+
+    `init=False` leaves `model.init` unread, and `samples` makes the bank larger than the loader's data.
+    """
+    device, samples = ranks.device, samples or len(loader.dataset)
     _check(recipe, samples, ranks)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)

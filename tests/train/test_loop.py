@@ -53,8 +53,9 @@ def test_what_a_run_folder_holds(unbroken):
 
 
 def test_stopping_anywhere_and_resuming_changes_nothing(toy, unbroken, tmp_path):
-    for stop in 1, 6, 7, 16, 24, 24:  # 6 is an epoch's last step
+    for stop in 0, 1, 6, 7, 16, 24, 24:  # 6 is an epoch's last step
         assert train(toy, tmp_path, f"max_steps={stop}", f"loader.threads={stop % 3 + 1}").step == stop
+        assert load_model(tmp_path).step == stop
     assert_same_run(tmp_path, unbroken)
     steps = [row["step"] for row in lines(tmp_path / "metrics.jsonl")]
     assert steps == sorted(set(steps))
@@ -147,6 +148,8 @@ def test_other_settings_or_data_are_refused_and_a_copy_is_not(toy, begun, tmp_pa
         NinefoldError, match=r"epochs was 4 and is now 5; method.negatives was 16 and is now 8"
     ):
         train(toy, begun, "method.negatives=8", "epochs=5", "log_every=1")
+    with pytest.raises(NinefoldError, match=r"views.hue was 0.1 and is now 0.2"):
+        train(toy, begun, "views.hue=0.2")  # back to the default
     with pytest.raises(NinefoldError, match="trained on other data"):
         train(pack(tmp_path, {f"{i}.jpg": jpeg(texture(i, 32, 32)) for i in range(48)}), begun)
     assert (begun / "config.toml").read_text() == config
@@ -160,6 +163,12 @@ def test_other_settings_or_data_are_refused_and_a_copy_is_not(toy, begun, tmp_pa
         == 13
     )
     assert "batch-norm group changes from 8 images to 4" in caplog.text
+
+
+def test_snapshots_are_not_replaced_after_the_checkpoints_were_deleted(toy, begun):
+    shutil.rmtree(begun / "checkpoints")
+    with pytest.raises(NinefoldError, match="seed was 0 and is now 1"):
+        train(toy, begun, "seed=1")
 
 
 def test_two_jobs_cannot_write_one_run(toy, tmp_path):

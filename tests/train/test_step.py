@@ -18,7 +18,7 @@ from ninefold.train.step import Step, learning_rate
 VARIANTS = [
     (),
     ("method.loss=constant", "method.sampling=per-sample", "micro_batch=4"),
-    ("method.loss=infonce", "method.hidden=16"),
+    ("method.loss=infonce", "method.hidden=16", "method.standardise=false"),
 ]
 
 
@@ -242,9 +242,8 @@ def test_impossible_steps_are_refused(toy, overrides, cause):
 
 def test_a_bank_that_does_not_fit_is_refused_before_it_is_made(toy):
     loader, step = made(toy)
-    loader.dataset = range(10**11)
     with pytest.raises(NinefoldError, match=r"bank of 100,000,000,000 rows.*method.embedding"):
-        build_step(step.recipe, loader, step.ranks)
+        build_step(step.recipe, loader, step.ranks, samples=10**11)
 
 
 @pytest.mark.gpu

@@ -24,12 +24,14 @@ lint: $(VENV)/.installed-dev
 # Installs nothing, so it needs no network: it uses the virtual environment if there is one, or else PYTHON.
 CHECK := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 OUT ?= build/gpu-check
+GPU_TESTS := $(addprefix tests/,models/test_nce.py train/test_step.py) \
+	$(addprefix tests/pipelines/test_,render.py contract.py streams.py)
 gpu-check:
 	mkdir -p "$(OUT)"
 	$(LINK) && export PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" && failed=0 && \
-	{ $(CHECK) -m ninefold.cli doctor --json > "$(OUT)/doctor.json" || failed=1; cat "$(OUT)/doctor.json"; } && \
-	{ timeout 220 $(CHECK) -m pytest -q -m gpu --junitxml "$(OUT)/tests.xml" tests/pipelines tests/train/test_step.py || failed=1; } && \
-	{ $(CHECK) -m benchmarks --json "$(OUT)/benchmarks.json" $(if $(DATA),--data "$(DATA)") $(ARGS) || failed=1; } && \
+	{ timeout 60 $(CHECK) -m ninefold.cli doctor --json > "$(OUT)/doctor.json" || failed=1; cat "$(OUT)/doctor.json"; } && \
+	{ timeout -s INT 200 $(CHECK) -m pytest -q -m gpu --junitxml "$(OUT)/tests.xml" $(GPU_TESTS) || failed=1; } && \
+	{ $(CHECK) -m benchmarks --budget 320 --json "$(OUT)/benchmarks.json" $(if $(DATA),--data "$(DATA)") $(ARGS) || failed=1; } && \
 	exit $$failed
 
 $(BIN)/python:

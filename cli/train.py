@@ -125,7 +125,7 @@ def sweep(
     with trainer(points[0].recipe, data, val, tensorboard) as (train, first):
         for point in points:
             if first:
-                err.print(point.folder.name, style="bold")
+                err.print(str(point), style="bold")
             try:
                 train(point.recipe, point.folder)
             except Diverged as error:  # a result like any other: the rest of the grid still runs
@@ -138,7 +138,7 @@ def sweep(
     across, *others = points[0].values
     lines: dict[str, list[float]] = {}
     for point, score in zip(points, scores, strict=True):
-        out.print(f"{point.folder.name}  {metric} {'none' if score is None else f'{score:.3f}'}")
+        out.print(f"{point}  {metric} {'none' if score is None else f'{score:.3f}'}")
         lines.setdefault(", ".join(f"{key}={point.values[key]}" for key in others), []).append(
             math.nan if score is None else score
         )

@@ -106,8 +106,9 @@ def knn(
     train_labels, val_labels, classes = common_labels(train, val)
     same = train.fingerprint == val.fingerprint
     gallery_ids, val_ids = np.flatnonzero(train_labels >= 0), np.flatnonzero(val_labels >= 0)
-    if not same and 0 < settings.gallery < len(gallery_ids):
+    if 0 < settings.gallery < len(gallery_ids):
         gallery_ids = np.sort(gallery_ids[permute(np.arange(settings.gallery), len(gallery_ids), 0)])
+    val_ids = gallery_ids if same else val_ids
     gallery = extract(trunk, train, settings, ranks, layer=layer, ids=gallery_ids, progress=progress)
     mine = (
         gallery if same else extract(trunk, val, settings, ranks, layer=layer, ids=val_ids, progress=progress)

@@ -26,7 +26,9 @@ def shared_negatives(key: Tensor, samples: int, count: int) -> Tensor:
 
     One comes from each of `count` equal stretches of the bank, which start at a random row.
     """
-    edges = torch.arange(count + 1, device=key.device) * samples // count
+    # The mask changes nothing, but without it torch.compile takes the product for an index, and on a GPU
+    # works it out in int32, where it overflows.
+    edges = (torch.arange(count + 1, device=key.device) & _MASK) * samples // count
     within = _hash(key, torch.arange(1, count + 1, device=key.device)) % (edges[1:] - edges[:-1])
     return (edges[:-1] + within + _hash(key, 0)) % samples
 

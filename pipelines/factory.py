@@ -1,6 +1,8 @@
 """Chooses a device and a backend, and makes the loader."""
 
 import logging
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
@@ -38,6 +40,21 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 @cache
 def _announce(backend: str) -> None:
     log.info("Decoding with the %s backend.", backend)
+
+
+def _first_that_works(loader_on: Callable[[BackendName], Loader]) -> Loader:
+    def checked(backend: BackendName) -> Loader:
+        with ExitStack() as unless_it_works:
+            compare_with_cpu(loader := unless_it_works.enter_context(loader_on(backend)))
+            unless_it_works.pop_all()
+        return loader
+
+    for backend in "dali", "cuda":
+        try:
+            return checked(backend)
+        except Exception as error:  # native code fails in any way; a fault of the data comes back below
+            log.warning("Passing over the %s backend. %s", backend, error)
+    return checked("cpu")  # on a GPU it too renders in Triton
 
 
 def make_loader(
@@ -84,18 +101,6 @@ def make_loader(
 
     if wanted.backend != "auto":
         return loader_on(wanted.backend)
-    candidates: list[BackendName] = ["dali", "cuda"] if where.type == "cuda" else []
-    for backend in candidates:
-        try:
-            loader = loader_on(backend)
-            compare_with_cpu(loader)
-        except (
-            Exception
-        ) as error:  # native code fails in any way it likes; a fault of the data comes back below
-            log.warning("Passing over the %s backend. %s", backend, error)
-        else:
-            break
-    else:
-        loader = loader_on("cpu")
+    loader = _first_that_works(loader_on) if where.type == "cuda" else loader_on("cpu")
     _announce(loader.settings.backend)
     return loader

@@ -130,7 +130,7 @@ class Loader:
 
     def decode(self, job: Job) -> Decoded:
         with span("decode"):
-            decoded = decode(self.backend, job.ids, job.blobs, job.sizes, job.plan)
+            decoded = decode(self.backend, job.ids, job.blobs, job.sizes, job.plan, self.bad)
         for row, reason in decoded.faults.items():
             self._note_bad(int(job.ids[row]), reason)
         return decoded

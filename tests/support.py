@@ -20,6 +20,7 @@ from ninefold.train.checkpoints import newest
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+ON_GPU = [pytest.mark.gpu] if DEVICE.type == "cuda" else []  # marks for a test that uses a GPU if it can
 NINEFOLD = [sys.executable, "-m", "ninefold.cli"]
 COLOURLESS = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0, "photometric": 0, "greyscale": 0}
 TINY = [
@@ -50,7 +51,8 @@ def encoded(image, kind, **options):
 
 
 def jpeg(image, **options):
-    return encoded(image, "JPEG", **{"quality": 92} | options)
+    # Full chroma, because decoders interpolate halved chroma in different ways, which shows in images this small.
+    return encoded(image, "JPEG", **{"quality": 92, "subsampling": 0} | options)
 
 
 def pack(folder, files):

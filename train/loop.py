@@ -74,6 +74,7 @@ def pretrain(
             if not last:
                 run.checkpoint(step, 0)
 
+        stop.listen()  # until now there was nothing to save, so a signal simply ended the process
         meter = Meter(step)
         with closing(loader.batches(done, last)) as batches:
             for batch in meter.timed(batches):

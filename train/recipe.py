@@ -61,7 +61,7 @@ class Recipe:
     rank_timeout: float = 600  # seconds
 
     log_every: int = 50  # steps
-    checkpoint_every: int = 500  # steps
+    checkpoint_every: int = 1000  # steps
     checkpoints_kept: int = 3
     snapshot_every: int = 100  # epochs; 0 keeps only the last epoch's
     knn_every: int = 10  # epochs; 0 scores only at the start and the end

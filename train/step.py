@@ -73,7 +73,9 @@ class Step:
         if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
         if device.type == "cuda" if recipe.compile is None else recipe.compile:
-            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "inductor"))
+            # Unless the user chose a folder, importing torchvision has put torch's own default here, in /tmp.
+            if "/torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "/torchinductor_"):
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "inductor")
             self._network, self._loss = (torch.compile(f, dynamic=False) for f in (network, method.loss))
 
     def __call__(self, batch: Batch, number: int, lr: float) -> None:

@@ -14,7 +14,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class StopSignal:
-    """While entered, the signals only ask for a stop. A second Ctrl-C stops at once."""
+    """From `listen` until it is left, the signals only ask for a stop. A second Ctrl-C stops at once."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._received = ranks, 0
@@ -22,9 +22,11 @@ class StopSignal:
         self._handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopSignal":
+        return self
+
+    def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._handlers.items():

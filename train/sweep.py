@@ -10,7 +10,7 @@ from pathlib import Path
 from ..shards import NinefoldError
 from ..shards.names import digest_of
 from .config import load_recipe
-from .recipe import Recipe
+from .recipe import FREE_ON_RESUME, Recipe
 from .run import read_lines
 
 MOST_POINTS = 1000
@@ -21,6 +21,9 @@ class Point:
     values: dict[str, str]  # of the keys that vary
     recipe: Recipe
     folder: Path
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.values.items())
 
     def score(self, metric: str) -> float | None:
         """The last value of `metric` that the run logged."""
@@ -47,8 +50,9 @@ def grid(recipe: str, overrides: Sequence[str], out: Path) -> list[Point]:
     points = []
     for combination in product(*axes.values()):
         chosen = dict(zip(axes, combination, strict=True))
-        # The name depends on the values alone, so a grid can be widened without losing its finished runs.
-        name = ",".join(f"{key}={chosen[key]}" for key in sorted(varied))
+        # Settings with one value count too, so that giving them more keeps the finished runs.
+        named = sorted(key for key in chosen if key in varied or not key.startswith(FREE_ON_RESUME))
+        name = ",".join(f"{key}={chosen[key]}" for key in named)
         safe = re.sub(r"[^\w.,=-]", "_", name)[:120]
         folder = out / (name if safe == name else f"{safe}-{digest_of([name])[:8]}")
         settings = load_recipe(recipe, [f"{key}={value}" for key, value in chosen.items()])

@@ -1,6 +1,7 @@
 """From bytes and crop boxes to upright uint8 canvases, the same on every backend."""
 
 import os
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,8 +66,10 @@ class Decoded:
     by_backend: NDArray[np.bool_]  # (B,): false where Pillow stepped in
 
 
-def decode(backend: Backend, ids: Ints, blobs: list[bytes], sizes: Ints, plan: Plan) -> Decoded:
-    """`sizes` (B, 2) are upright, as the plan's boxes are."""
+def decode(
+    backend: Backend, ids: Ints, blobs: list[bytes], sizes: Ints, plan: Plan, bad: Container[int]
+) -> Decoded:
+    """`sizes` (B, 2) are upright, as the plan's boxes are. `bad` holds the ids found bad so far."""
     stream, views = backend.stream, list(plan.views.values())
     boxes, sides = np.stack([view.boxes for view in views], 1), [view.canvas for view in views]
     spare = (boxes[..., 2:] - boxes[..., :2]).min(axis=2) / [view.canvas * view.detail for view in views]
@@ -75,7 +78,8 @@ def decode(backend: Backend, ids: Ints, blobs: list[bytes], sizes: Ints, plan: P
     reductions = 2 ** np.log2(spare.clip(1, 8)).astype(np.int64)
 
     orientations = stored_orientations(backend.dataset, ids)
-    request = Request(ids, blobs, *stored_geometry(sizes, boxes, orientations), sides, reductions)
+    doubtful = np.array([sample in bad for sample in ids.tolist()])
+    request = Request(ids, blobs, *stored_geometry(sizes, boxes, orientations), sides, reductions, doubtful)
     canvases, done = backend.decode(request)
     canvases = [stream.upload(canvas) for canvas in canvases]
     for orientation in np.unique(orientations[done & (orientations != 1)]):

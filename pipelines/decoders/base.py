@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from ...shards import Dataset, Kind
 from ..plan import Floats, Ints
@@ -30,6 +30,7 @@ class Request:
     boxes: Floats  # (B, views, 4): left, top, right, bottom
     sides: list[int]  # of each view's canvas
     reductions: Ints  # (B,): 1, 2, 4 or 8, the most that a JPEG may be shrunk while it is decoded
+    doubtful: NDArray[np.bool_]  # (B,): found bad before
 
 
 class Backend:
@@ -57,7 +58,7 @@ class Backend:
 class DeviceBackend(Backend):
     """Decodes many JPEGs in one call, which fails as a whole."""
 
-    _warned = False
+    _refused = 0
 
     def decode_together(self, request: Request, rows: Ints) -> list[Tensor]:
         """Each view's canvases (len(rows), side, side, 3), on the device."""
@@ -66,16 +67,17 @@ class DeviceBackend(Backend):
     def decode(self, request: Request) -> tuple[list[Tensor], NDArray[np.bool_]]:
         canvases = [self.stream.empty((len(request.ids), side, side, 3)) for side in request.sides]
         done = np.zeros(len(request.ids), bool)
-        for rows in _groups(np.flatnonzero(self.dataset.kinds[request.ids] == Kind.JPEG), request.sizes):
+        taken = (self.dataset.kinds[request.ids] == Kind.JPEG) & ~request.doubtful
+        for rows in _groups(np.flatnonzero(taken), request.sizes):
             try:
                 decoded = self.decode_together(request, rows)
+            except OutOfMemoryError:
+                raise
             except RuntimeError as error:
-                if not self._warned:
-                    log.warning(
-                        "The device decoder refused a batch. Such batches are decoded on the CPU. %s",
-                        _gist(error),
-                    )
-                self._warned = True
+                self._refused += 1
+                if self._refused in (1, 10, 100, 1000):
+                    message = "The device decoder refused a batch (%d so far), so the CPU decodes it. %s"
+                    log.warning(message, self._refused, _gist(error))
                 continue
             done[rows] = True
             if len(rows) == len(done):

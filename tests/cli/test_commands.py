@@ -119,7 +119,7 @@ def test_a_sweep_resumes_widens_and_outlives_a_point_that_diverges(run, toy, tmp
     first = json.loads((tmp_path / "sweep.json").read_text())
     assert [row["knn_top1"] is None for row in first] == [False, False, True, True]
     assert first[1]["knn_top1"] == lines(tmp_path / first[1]["run"] / "metrics.jsonl")[-1]["knn_top1"]
-    printed = run(*common, *sets("max_steps=2", "optimizer.lr=0.01,0.02", "views.scale=[0.2,1],[0.9,1]"))
+    printed = run(*common, *sets("max_steps=2", "optimizer.lr=0.01", "views.scale=[0.2,1],[0.9,1],[0.5,1]"))
     assert printed.err.count("Resuming") == 2 and Image.open(tmp_path / "sweep.png").width > 500
 
 

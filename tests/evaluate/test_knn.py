@@ -62,7 +62,7 @@ def test_classes_are_matched_by_name_and_bad_samples_left_out(toy, tmp_path):
         == results[1]
         == {"top1": 100, "top5": 100, "train_samples": 48, "val_samples": 6, "unlabelled": 0, "bad": 1}
     )
-    assert score(toy, val, gallery=20)["train_samples"] == 20
+    assert score(toy, val, gallery=20)["train_samples"] == score(toy, toy, gallery=20)["val_samples"] == 20
 
 
 def test_unlabelled_samples_are_counted_and_left_out(toy, tmp_path):

@@ -95,3 +95,15 @@ def test_negatives_are_uniform_and_follow_seed_and_step():
     assert ((own.flatten().bincount() - 400) ** 2 / 400).sum() < 150  # chi-squared with 99 degrees of freedom
     assert len(own.flatten(0, 1).unique(dim=0)) == 80
     assert torch.equal(own_negatives(key(3), torch.tensor([9]), 2, 100, 500)[:, 0], own[:, 9])
+
+
+@pytest.mark.gpu
+def test_compiled_for_a_gpu_negatives_are_the_same_at_imagenets_size():
+    def draw(step):
+        start, ids = step_key(0, step), torch.arange(1_281_160, 1_281_167, device=step.device)
+        return shared_negatives(start, 1_281_167, 32_000), own_negatives(start, ids, 2, 1_281_167, 32_000)
+
+    step = torch.tensor(900_000)
+    torch.testing.assert_close(
+        torch.compile(draw)(step.cuda()), draw(step), rtol=0, atol=0, check_device=False
+    )

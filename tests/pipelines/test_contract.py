@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchvision.transforms as T
 from PIL import Image, ImageOps
-from support import COLOURLESS, DEVICE, encoded, jpeg, levels, need, pack, small_views, texture
+from support import COLOURLESS, DEVICE, ON_GPU, encoded, jpeg, levels, need, pack, small_views, texture
 
 from ninefold.pipelines import EvalView, make_loader
 from ninefold.pipelines.check import DECODE_TOLERANCE, compare_with_cpu
@@ -19,9 +19,7 @@ from ninefold.shards import Kind, ShardError, open_dataset
 PACKAGES = {"dali": "nvidia.dali", "cuda": "triton", "ffcv": "ffcv", "ffcv-raw": "ffcv", "cpu": "simplejpeg"}
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.gpu] * (DEVICE.type == "cuda")) for name in PACKAGES]
-)
+@pytest.fixture(params=[pytest.param(name, marks=ON_GPU) for name in PACKAGES])
 def loader_for(request):
     need(PACKAGES[request.param])
     backend, _, cache = request.param.partition("-")
@@ -77,11 +75,21 @@ def test_epochs_are_whole_and_differ_and_ranks_share_them(loader_for, few):
 
 
 def test_views_depend_on_the_seed_and_not_on_batch_size_or_threads(loader_for, few):
+    on_gpu = DEVICE.type == "cuda" and loader_for(few, small_views()).settings.backend in ("dali", "cuda")
+    views = small_views(photometric=0 if on_gpu else 0.66)
+
     def tiles(batch_size, **options):
-        return by_id(loader_for(few, small_views(), batch_size, drop_last=False, **options).epoch(1), "tiles")
+        return by_id(loader_for(few, views, batch_size, drop_last=False, **options).epoch(1), "tiles")
 
     first = tiles(10, threads=1)
-    torch.testing.assert_close(tiles(3, threads=3, prefetch=1), first, rtol=0, atol=0)
+    again = tiles(3, threads=3, prefetch=1)
+    if on_gpu:  # a batch is split between nvJPEG's hardware and its CUDA decoder, which round differently
+        assert (
+            max(np.abs(levels(view) - levels(first[i])).mean() for i, view in again.items())
+            < DECODE_TOLERANCE
+        )
+    else:
+        torch.testing.assert_close(again, first, rtol=0, atol=0)
     assert not any(torch.equal(view, first[i]) for i, view in tiles(10, seed=1).items())
 
 
@@ -128,7 +136,7 @@ def awkward_files():
         "grey.jpg": jpeg(image.convert("L")),
         "cmyk.jpg": jpeg(image.convert("CMYK")),
         "progressive.jpg": jpeg(image, progressive=True),
-        "full-chroma.jpg": jpeg(image, subsampling=0),
+        "half-chroma.jpg": jpeg(texture(5, 200, 150), subsampling="4:2:0"),
         "palette.png": encoded(image.convert("P"), "PNG"),
         "opaque.png": encoded(image.convert("RGBA"), "PNG"),
         "misnamed.jpg": encoded(image, "PNG"),
@@ -207,7 +215,8 @@ def test_bad_samples_are_masked_and_named_once(loader_for, tmp_path, caplog):
             np.abs(levels(views[names.index(clean.dataset.key(i))]) - levels(expected)).mean()
             < DECODE_TOLERANCE
         )
-    assert loader.decode(loader.read(np.flatnonzero([name in good for name in names]))).by_backend.all()
+    # Once it is known, a file that fails in a device's decoder no longer takes its batch to the CPU.
+    assert loader.decode(loader.read(np.arange(8))).by_backend.tolist() == first.valid.tolist()
 
 
 @pytest.mark.timeout(60)

@@ -139,6 +139,9 @@ def test_auto_passes_over_what_does_not_work_and_says_so(toy, monkeypatch, caplo
         assert make_loader(toy, small_views(), 2).settings.backend == "cuda"
     assert "Passing over the dali backend" in caplog.text and "pip install" in caplog.text
     assert "Decoding with the cuda backend" in caplog.text
+    monkeypatch.setattr("ninefold.pipelines.check.RENDER_TOLERANCE", -1)
+    with pytest.raises(Mismatch, match="render kernel"):  # which the cpu backend would use too
+        make_loader(toy, small_views(), 2)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchvision.transforms.v2.functional as F
 from PIL import Image, ImageEnhance, ImageOps
-from support import COLOURLESS, CPU, DEVICE, levels, need, texture
+from support import COLOURLESS, CPU, DEVICE, ON_GPU, levels, need, texture
 
 from ninefold.pipelines import PirlViews, plan
 from ninefold.pipelines.draws import Draws
@@ -25,7 +25,7 @@ JITTER = {
 }
 
 
-@pytest.fixture(params=["numba", "triton"])
+@pytest.fixture(params=["numba", pytest.param("triton", marks=ON_GPU)])
 def kernel(request):
     if request.param == "triton":
         need("triton")

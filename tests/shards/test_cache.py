@@ -167,14 +167,15 @@ def test_processes_share_one_download_of_each_shard(server, url):
 
 def test_a_killed_download_is_taken_over_and_leaves_nothing(server, url, cache):
     server.faults["000.tar"], server.faults["001.tar"] = ["stall"], ["stall"]
-    with start_reader(url) as victim, open_dataset(url) as dataset, ThreadPoolExecutor(1) as pool:
+    with start_reader(url) as victim, open_dataset(url) as dataset:
         victim.stdin.write(b"\n")
         until(lambda: downloads(server) == [1] * SHARDS and len(copies(cache)) == 6)
-        waiting = pool.submit(dataset.read, [0])
+        got = []  # by a daemon, so that a read that never returns fails the test and does not hang it
+        threading.Thread(target=lambda: got.extend(dataset.read([0])), daemon=True).start()
         time.sleep(0.2)
         victim.kill()
         victim.wait()
-        assert waiting.result() == IMAGES[:1]
+        until(lambda: got == IMAGES[:1], 10)
         dataset.fetch_ahead([])
     assert set((cache / "shards").iterdir()) == {*copies(cache), cache / "shards" / "lock"}
     assert downloads(server) == [2, 1, 1, 1, 1, 1, 1, 1]

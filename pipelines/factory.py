@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..shards import Data, Dataset, NinefoldError, Progress, open_dataset
@@ -95,6 +96,11 @@ def make_loader(
 
     if lanes:
         order = WindowOrder(**asdict(order), starts=dataset.starts, lanes=lanes, window=window)
+        if dataset.labels.min() < dataset.labels.max() and (np.diff(dataset.labels) == 0).mean() > 0.99:
+            log.warning(
+                "The shards are sorted by class, so batches in the window order hold few classes, which harms "
+                "contrastive training. Pack them with `ninefold shards build --shuffle`."
+            )
 
     def loader_on(backend: BackendName) -> Loader:
         return Loader(dataset, views, order, replace(wanted, backend=backend), where, dtype, progress)

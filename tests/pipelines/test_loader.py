@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import jpeg, need, pack, small_views, texture
+from support import jpeg, levels, need, pack, small_views, texture
 
 from ninefold.pipelines import EvalView, PirlViews, factory, make_loader
 from ninefold.pipelines import loader as loader_module
@@ -17,7 +17,7 @@ from ninefold.pipelines.decoders import base
 from ninefold.pipelines.doctor import examine
 from ninefold.pipelines.preview import CAPTION, CELL, GUTTER, MARGIN, contact_sheet
 from ninefold.pipelines.streams import HostStream
-from ninefold.shards import NinefoldError
+from ninefold.shards import NinefoldError, build
 
 
 def on_cpu(data, views=None, batch_size=8, **options):
@@ -45,6 +45,15 @@ def test_covering_reaches_the_samples_that_an_epoch_leaves_out(toy):
     batches = list(on_cpu(toy, batch_size=20).covering())
     assert [len(batch) for batch in batches] == [20] * 3
     assert {i for batch in batches for i in batch.ids.tolist()} == set(range(48))
+
+
+def test_the_window_order_warns_of_shards_sorted_by_class(tmp_path, caplog):
+    data = pack(tmp_path, {f"{i // 60}/{i}.jpg": jpeg(texture(0, 8, 8)) for i in range(120)})
+    build(tmp_path / "images", tmp_path / "mixed", shuffle=True).close()
+    on_cpu(tmp_path / "mixed", lanes=2)
+    assert not caplog.text
+    on_cpu(data, lanes=2)
+    assert "--shuffle" in caplog.text
 
 
 def test_batches_are_made_while_the_caller_is_busy_but_only_so_many(toy, monkeypatch):
@@ -174,8 +183,6 @@ def test_the_doctor_tells_working_missing_and_broken_backends_apart(monkeypatch)
 
 
 def test_the_contact_sheet_shows_the_loaders_own_view(toy):
-    from support import levels
-
     loader = on_cpu(toy, PirlViews(), 3)
     sheet, batch = np.asarray(contact_sheet(loader, 3)), next(loader.epoch(0))
     shown = sheet[MARGIN + CAPTION :, MARGIN + CELL + GUTTER :][:CELL, :CELL]

@@ -25,7 +25,7 @@ lint: $(VENV)/.installed-dev
 CHECK := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 OUT ?= build/gpu-check
 GPU_TESTS := $(addprefix tests/,models/test_nce.py train/test_step.py) \
-	$(addprefix tests/pipelines/test_,render.py contract.py streams.py)
+	$(addprefix tests/pipelines/test_,render.py contract.py streams.py views.py)
 gpu-check:
 	mkdir -p "$(OUT)"
 	$(LINK) && export PYTHONPATH="$$link$${PYTHONPATH:+:$$PYTHONPATH}" && failed=0 && \

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ninefold.pipelines import PirlViews, make_loader
+from ninefold.pipelines import Views, make_loader
 
 from .work import FOREVER, VIEWS, Feed, Setup, Work
 
@@ -11,7 +11,7 @@ RAW_MAX_SIDE = 512
 Source = Callable[[Setup, int], Feed]  # given a batch size
 
 
-def ours(setup: Setup, batch_size: int, views: PirlViews = VIEWS, **settings: Any) -> Feed:
+def ours(setup: Setup, batch_size: int, views: Views = VIEWS, **settings: Any) -> Feed:
     loader = make_loader(
         setup.shards, views, batch_size, device=setup.device, cache_max_side=RAW_MAX_SIDE, **settings
     )
@@ -24,6 +24,12 @@ def pillow(setup: Setup, batch_size: int) -> Feed:
     from .peers.pillow import feed
 
     return feed(setup, batch_size)
+
+
+def pillow_for(setup: Setup, batch_size: int, recipe: str) -> Feed:
+    from .peers.methods import feed
+
+    return feed(setup, batch_size, recipe)
 
 
 def lightly(setup: Setup, batch_size: int) -> Feed:

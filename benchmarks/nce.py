@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ninefold.models import TRUNKS
 from ninefold.pipelines import Batch
-from ninefold.train.pirl import Pirl, PirlSettings
+from ninefold.train.methods.pirl import Pirl, PirlSettings
 
 from .peers.vissl import GatherNce
 from .work import BANK_ROWS, VIEWS, Setup, Work

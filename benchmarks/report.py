@@ -52,6 +52,14 @@ def _layouts(setup: Setup) -> dict[str, Layout]:
             (rows.DALI,),
             "Over stock DALI" if setup.on_gpu else "Over stock DALI, per core",
         ),
+        "methods": Layout(
+            "Each method's views",
+            "Pinned to one core. The full recipe's views, in float32.",
+            ("cpu_ms_per_image",),
+            PER_CORE,
+            tuple(rows.for_recipe(rows.PILLOW, name) for name in rows.METHOD_RECIPES),
+            "Over Pillow + torchvision, per core",
+        ),
         "nce": Layout(
             "The NCE step",
             f"{where} Both terms forward and backward, then the update of a bank of {BANK_ROWS:,} x 128; "

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from ninefold.pipelines import PirlViews
+from ninefold.train import load_recipe
 
 from . import loaders, nce, render, training
 from .runner import Row
@@ -22,6 +23,7 @@ GRAPH = f"{STEP}, `cuda_graph=true`"
 SHARED, OWN, GATHER = "ours, shared negatives", "ours, per-sample negatives", "VISSL-style gather"
 COPY, RENDER = "plain copy", "render, full recipe, bfloat16"
 NCE_BATCHES = 32, 128
+METHOD_RECIPES = ("pirl-rotation", "pirl-improved", "npid", "jigsaw", "rotnet", "counting", "supervised")
 
 _FFCV_OMITS = "two crops, each coloured as a whole; no hue, greyscale, tile offsets or shuffle"
 PEERS: dict[str, tuple[loaders.Source, tuple[str, ...], str]] = {
@@ -43,6 +45,10 @@ PEERS: dict[str, tuple[loaders.Source, tuple[str, ...], str]] = {
 
 def at(name: str, batch_size: int) -> str:
     return f"{name}, B = {batch_size}"
+
+
+def for_recipe(who: str, recipe: str) -> str:
+    return f"`{recipe}`, {who}"
 
 
 def behind(peer: str) -> str:
@@ -72,6 +78,15 @@ def _loaders(setup: Setup) -> Iterator[Row]:
     yield row(OUR_RAW, partial(ffcv, cache="raw"), ("ffcv",))
     for name, peer in PEERS.items():
         yield row(name, *peer)
+
+
+def _methods(setup: Setup) -> Iterator[Row]:
+    """Per core, so on the CPU only."""
+    for name in () if setup.on_gpu else METHOD_RECIPES:
+        ours = partial(loaders.ours, backend="cpu", views=load_recipe(name).views)
+        for who, source in (CPU, ours), (PILLOW, partial(loaders.pillow_for, recipe=name)):
+            make = partial(loaders.alone, source=source, batch_size=loader_batch(setup))
+            yield Row("methods", for_recipe(who, name), make, needs=("webdataset",), cores=1)
 
 
 def _nce(setup: Setup) -> Iterator[Row]:
@@ -113,7 +128,7 @@ def _render(setup: Setup) -> Iterator[Row]:
     yield row("render, `photometric=0`, float32", partial(kernel, views=VIEWS, dtype=torch.float32))
 
 
-TABLES = {"loaders": _loaders, "nce": _nce, "training": _training, "render": _render}
+TABLES = {"loaders": _loaders, "methods": _methods, "nce": _nce, "training": _training, "render": _render}
 
 # Compiling takes much of a GPU's budget, so the rows that its targets rest on go first.
 FIRST_ON_GPU = (

@@ -1,4 +1,4 @@
-"""The pictures that `profile` and `sweep` draw."""
+"""The pictures that commands write."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +6,25 @@ from typing import Any
 from ..shards.errors import NinefoldError
 from ..shards.files import atomic_write
 from ..shards.machine import new_figure
+from .console import err
 
 
 def picture_format(path: Path) -> str:
     if (kind := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise NinefoldError(f"{path} must end in .png, .svg or .pdf.")
     return kind
+
+
+def photo_format(path: Path) -> str:
+    if not (kind := {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}.get(path.suffix.lower())):
+        raise NinefoldError(f"--out is {path}, but must end in .png or .jpg.")
+    return kind
+
+
+def save_photo(image: Any, path: Path, kind: str) -> None:
+    with atomic_write(path) as file:
+        image.save(file, kind)
+    err.print(f"Wrote {path}")
 
 
 def _axes(height: float) -> Any:

@@ -62,7 +62,7 @@ def demo(
     err.print("Pretraining pirl-small.", style="bold")
     pretrain("pirl-small", train, run, val if labelled else None, settings)
     if labelled:
-        evaluate("knn", str(run), train, val)
+        evaluate("knn", str(run), val, train)
     else:
         err.print("The photos are not in one folder for each class, so there is no k-NN score.")
     export(str(run), folder / "trunk.pt")

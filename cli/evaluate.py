@@ -6,22 +6,65 @@ from typing import Annotated
 import typer
 
 from ..shards.errors import NinefoldError
+from .charts import photo_format, save_photo
 from .console import err, out, print_json, progress_bar
 from .options import Data, Json, Layer, ModelName, Overrides, joined
 
+TASKS = ("knn", "pretext", "counts")
+
 
 def evaluate(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="knn")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help=", ".join(TASKS))],
     model: ModelName,
-    train: Data,
     val: Data,
+    train: Annotated[
+        list[str] | None, typer.Option(metavar="DATA", help="For knn: the labelled gallery.")
+    ] = None,
     layer: Layer = None,
     overrides: Overrides = None,
     as_json: Json = False,
+    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="For counts: the picture.")] = Path(
+        "counts.png"
+    ),
 ) -> None:
-    """Score a trunk on labelled images."""
+    """Score a trunk on labelled images (knn), or a run on its own task (pretext, counts)."""
+    if task not in TASKS:
+        raise NinefoldError(f"There is no task {task!r}. Choose from: {', '.join(TASKS)}.")
     if task != "knn":
-        raise NinefoldError(f"There is no task {task!r}. Choose from: knn.")
+        _own_task(task, Path(model), val, overrides or [], as_json, file)
+    elif train:
+        _knn(model, train, val, layer, overrides or [], as_json)
+    else:
+        raise NinefoldError("knn needs labelled images to compare with. Give them as --train DATA.")
+
+
+def _own_task(task: str, run: Path, val: list[str], overrides: list[str], as_json: bool, file: Path) -> None:
+    from ..evaluate import FeatureSettings
+    from ..evaluate.pretext import count_picture, load_method, pretext
+    from ..pipelines import pick_device
+    from ..shards import open_dataset
+    from ..train.config import settings_from
+
+    settings = settings_from(FeatureSettings, {}, overrides)
+    device = pick_device(settings.device)
+    recipe, method = load_method(run, device)
+    with progress_bar() as bar:
+        dataset = open_dataset(val, progress=bar)
+        if task == "counts":
+            kind = photo_format(file)
+            return save_photo(count_picture(recipe, method, dataset, settings, device), file, kind)
+        score = pretext(recipe, method, dataset, settings, device, bar)
+    if as_json:
+        print_json({"task": task, "method": recipe.method.name} | score)
+    else:
+        out.print(
+            f"{score['accuracy']:.1f}% right on {score['val_samples']:,} images; chance is {score['chance']:.1f}%."
+        )
+
+
+def _knn(
+    model: str, train: list[str], val: list[str], layer: str | None, overrides: list[str], as_json: bool
+) -> None:
     from ..evaluate import KnnSettings, knn
     from ..shards import open_dataset
     from ..train import load_model
@@ -36,7 +79,7 @@ def evaluate(
     if ranks.first and as_json:
         print_json(
             {
-                "task": task,
+                "task": "knn",
                 "trunk": loaded.name,
                 "layer": layer or loaded.trunk.layers[-1],
                 "size": settings.size,

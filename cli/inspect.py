@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..shards.errors import NinefoldError
+from .charts import photo_format, save_photo
 from .console import err, out, print_json, progress_bar
 from .options import Data, Json, Overrides, RecipeName
 
@@ -65,7 +65,7 @@ def recipes(
     if recipe:
         out.print(to_toml(load_recipe(recipe, overrides or ())), end="")
     for name, text in ({} if recipe else built_in_recipes()).items():
-        out.print(f"{name:16} {text.splitlines()[0].removeprefix('# ')}")
+        out.print(f"{name:26} {text.splitlines()[0].removeprefix('# ')}")
 
 
 def preview(
@@ -76,11 +76,9 @@ def preview(
     overrides: Overrides = None,
 ) -> None:
     """Draw some images beside the views that a recipe makes of them."""
-    if not (kind := {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}.get(file.suffix.lower())):
-        raise NinefoldError(f"--out is {file}, but must end in .png or .jpg.")
+    kind = photo_format(file)
     from ..pipelines import make_loader
     from ..pipelines.preview import contact_sheet
-    from ..shards.files import atomic_write
     from ..train import load_recipe
 
     chosen = load_recipe(recipe, overrides or ())
@@ -91,6 +89,4 @@ def preview(
     }
     with progress_bar() as bar, make_loader(data, chosen.views, count, progress=bar, **options) as loader:
         sheet = contact_sheet(loader, count)
-    with atomic_write(file) as target:
-        sheet.save(target, kind)
-    err.print(f"Wrote {file}")
+    save_photo(sheet, file, kind)

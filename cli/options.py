@@ -16,7 +16,10 @@ RecipeName = Annotated[
     str, typer.Argument(metavar="RECIPE", help="A name from `ninefold recipes`, or a TOML file.")
 ]
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, RUN@EPOCH, a weights file or random:TRUNK.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A run folder, RUN@EPOCH, a weights file, timm:NAME or random:TRUNK."
+    ),
 ]
 Data = Annotated[list[str], typer.Option(metavar="DATA", help=_DATA)]
 Overrides = Annotated[

@@ -40,6 +40,7 @@ class LiveLine:
             f"epoch {metrics['epoch']:.1f}  loss {metrics['loss']:.3f}  "
             f"{metrics['images_per_second']:,.0f} images/s  wait {metrics['data_wait']:.0%}"
         )
+        self._figures += f"  accuracy {metrics['accuracy']:.1f}%" if "accuracy" in metrics else ""
         if "knn_top1_untrained" in metrics:
             err.print(f"k-NN top-1 before training: {metrics['knn_top1_untrained']:.1f}%")
         score = f"  k-NN top-1 {metrics['knn_top1']:.1f}%" if "knn_top1" in metrics else ""

@@ -11,7 +11,7 @@ from ..pipelines.plan import MEAN, STD
 from ..shards import NinefoldError
 from ..shards.files import atomic_write
 from ..train import Model, storage
-from ..train.weights import card_path
+from ..train.weights import STOCK, card_path
 
 FORMATS = ("torchvision",)
 
@@ -38,6 +38,11 @@ def export(model: Model, out: Path, format: str = "torchvision") -> Path:
     """Writes the weights to `out` and the card beside them. Returns the card's path."""
     if format not in FORMATS:
         raise NinefoldError(f"There is no export format {format!r}. Choose from {', '.join(FORMATS)}.")
+    if model.name not in STOCK:
+        raise NinefoldError(
+            f"torchvision has no class for {model.name}; it can hold {', '.join(STOCK)}. In Python, "
+            "`ninefold.train.load_model(RUN).trunk` is the trunk as a module."
+        )
     weights = {key: value.contiguous() for key, value in model.trunk.state_dict().items()}
     if isinstance(model.trunk, ResNet):
         # An untrained classifier, so that the stock model loads the file strictly.

@@ -1,6 +1,7 @@
 """Plain modules and functions: trunks, heads, the memory bank, losses."""
 
 from .bank import Bank, unit
-from .trunks import TRUNKS, Trunk
+from .trunk import Trunk
+from .trunks import TRUNKS, UnknownTrunk, make_trunk
 
-__all__ = ["TRUNKS", "Bank", "Trunk", "unit"]
+__all__ = ["TRUNKS", "Bank", "Trunk", "UnknownTrunk", "make_trunk", "unit"]

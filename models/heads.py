@@ -20,8 +20,9 @@ class TileHead(nn.Module):
 
     def __init__(self, width: int, size: int, hidden: int, tiles: int) -> None:
         super().__init__()
-        self.each = nn.Sequential(projection(width, size, hidden), nn.ReLU() if hidden else nn.Identity())
-        self.together = nn.Linear(tiles * size, size)
+        joined = nn.ReLU() if hidden and tiles > 1 else nn.Identity()
+        self.each = nn.Sequential(projection(width, size, hidden), joined)
+        self.together = nn.Linear(tiles * size, size) if tiles > 1 else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, tiles, width) -> (B, size)"""

@@ -1,27 +1,18 @@
-"""Trunks: images in, one pooled vector out."""
+"""The trunks, by name."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 from torchvision.models import resnet
 from torchvision.ops import Conv2dNormActivation
 
+from .alexnet import AlexNet
+from .trunk import Trunk
 
-class Trunk(nn.Module):
-    width: int  # of the pooled output
-    layers: tuple[str, ...]  # the names of the maps that `maps` yields
-    size: int  # the image side that it is meant for
 
-    def maps(self, images: Tensor) -> Iterator[Tensor]:
-        """(B, 3, H, W) -> each layer's (B, C, h, w), computed only as far as they are taken."""
-        raise NotImplementedError
-
-    def forward(self, images: Tensor, layer: str | None = None) -> Tensor:
-        """(B, 3, H, W) -> (B, C): the average over space of `layer`, by default the last."""
-        maps = self.maps(images)
-        for _ in range(self.layers.index(layer or self.layers[-1])):
-            next(maps)
-        return nn.functional.adaptive_avg_pool2d(next(maps), 1).flatten(1)
+class UnknownTrunk(ValueError):
+    """The message gives the fix."""
 
 
 def _pad_single_pixel(_conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -52,7 +43,7 @@ class ResNet(Trunk):
             stock.layer3,
             stock.layer4,
         )
-        self.width = stock.fc.in_features
+        self.width = stock.inplanes
         _guard_strided_convolutions(self)
 
     def maps(self, images: Tensor) -> Iterator[Tensor]:
@@ -62,6 +53,46 @@ class ResNet(Trunk):
         for stage in self.layer1, self.layer2, self.layer3, self.layer4:
             x = stage(x)
             yield x
+
+
+class _Doubled(resnet.ResNet):
+    """Every width doubled, the stem's and the outputs' too, unlike torchvision's `wide_resnet50_2`."""
+
+    def _make_layer(self, block: Any, planes: int, *arguments: Any, **options: Any) -> nn.Sequential:
+        if planes == 64:
+            self.inplanes = 128
+            self.conv1, self.bn1 = nn.Conv2d(3, 128, 7, 2, 3, bias=False), nn.BatchNorm2d(128)
+        return super()._make_layer(block, 2 * planes, *arguments, **options)
+
+
+class TimmTrunk(Trunk):
+    """Any of timm's models, as far as its own pooled output."""
+
+    layers = ("last",)
+
+    def __init__(self, name: str, pretrained: bool) -> None:
+        super().__init__()
+        try:
+            import timm
+        except ImportError as error:
+            raise UnknownTrunk(
+                "timm is not installed. In ninefold's checkout: pip install '.[timm]'"
+            ) from error
+        if ":" in name or not timm.is_model(name):  # a prefix would fetch a model's definition from elsewhere
+            raise UnknownTrunk(f"timm has no model {name!r}. `timm.list_models()` lists them.")
+        any_size = (
+            {"dynamic_img_size": True} if name.startswith(("vit_", "deit")) else {}
+        )  # tiles are smaller
+        model: Any = timm.create_model(name, pretrained, num_classes=0, **any_size)  # type: ignore[arg-type]
+        self.model, self.width, self.size = (
+            model,
+            model.head_hidden_size,
+            model.pretrained_cfg["input_size"][-1],
+        )
+        _guard_strided_convolutions(self)
+
+    def maps(self, images: Tensor) -> Iterator[Tensor]:
+        yield self.model(images)[..., None, None]
 
 
 class SmallTrunk(Trunk):
@@ -95,5 +126,17 @@ class SmallTrunk(Trunk):
 TRUNKS: dict[str, Callable[[], Trunk]] = {
     "resnet18": lambda: ResNet(resnet.resnet18()),
     "resnet50": lambda: ResNet(resnet.resnet50()),
+    "resnet50-c2x": lambda: ResNet(_Doubled(resnet.Bottleneck, [3, 4, 6, 3])),
+    "alexnet": lambda: AlexNet(stride=4),
+    "alexnet-cfn": lambda: AlexNet(stride=2),
     "small": SmallTrunk,
 }
+
+
+def make_trunk(name: str, pretrained: bool = False) -> Trunk:
+    """Only timm's can be `pretrained`."""
+    if name.startswith("timm:"):
+        return TimmTrunk(name.removeprefix("timm:"), pretrained)
+    if name not in TRUNKS:
+        raise UnknownTrunk(f"There is no trunk {name!r}. Choose one of {', '.join(TRUNKS)}, or timm:NAME.")
+    return TRUNKS[name]()

@@ -4,15 +4,19 @@ from .batch import Batch
 from .factory import make_loader, pick_device
 from .loader import Loader
 from .settings import BACKENDS, LoaderSettings
-from .views import EvalView, PirlViews, Views
+from .views import CountingViews, CropViews, EvalView, JigsawViews, PirlViews, RotationViews, Views
 
 __all__ = [
     "BACKENDS",
     "Batch",
+    "CountingViews",
+    "CropViews",
     "EvalView",
+    "JigsawViews",
     "Loader",
     "LoaderSettings",
     "PirlViews",
+    "RotationViews",
     "Views",
     "make_loader",
     "pick_device",

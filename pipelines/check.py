@@ -54,7 +54,7 @@ def compare_with_cpu(loader: Loader, samples: int = 16) -> Difference:
             f"The {name} backend decoded none of {len(ids)} ordinary JPEGs. Set loader.backend to cpu."
         )
     difference = Difference(
-        decode=max(_mean_gap(decoded.canvases[view], expected.canvases[view]) for view in views),
+        decode=max(_mean_gap(decoded.canvases[view], expected.canvases[view]) for view in job.plan.views),
         render=max(_mean_gap(views[view], rendered[view]) for view in views) * 255 * max(STD),
     )
     if not (loader.backend.lossy or difference.decode <= DECODE_TOLERANCE):

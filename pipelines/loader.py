@@ -140,13 +140,23 @@ class Loader:
         valid = np.ones(len(job.ids), bool)
         valid[list(decoded.faults)] = False
         with span("render"):
+            dtype = torch.float32 if job.plan.finish else self.dtype
             views = {
-                name: render(decoded.canvases[name], view, self.dtype, self.stream, self.workers)
+                name: render(decoded.canvases[name], view, dtype, self.stream, self.workers)
                 for name, view in job.plan.views.items()
             }
+            if job.plan.finish:
+                views = {name: self._packed(view) for name, view in job.plan.finish(views, upload).items()}
         labels = self.dataset.labels[job.ids].astype(np.int64)
         targets = {name: upload(target) for name, target in job.plan.targets.items()}
         return Batch(upload(job.ids), upload(labels), upload(valid), views, targets)
+
+    def _packed(self, view: torch.Tensor) -> torch.Tensor:
+        """In the loader's type, and channels last in memory."""
+        pixels = view.movedim(-3, -1)
+        if not (pixels.is_contiguous() and pixels.dtype == self.dtype):
+            pixels = self.stream.empty(tuple(pixels.shape), self.dtype).copy_(pixels)
+        return pixels.movedim(-1, -3)
 
     def _make(self, read: Future[Job]) -> tuple[Batch, Any]:
         job = read.result()

@@ -5,10 +5,13 @@ from the canvas and coloured by itself: the whole canvas, or one tile.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .draws import Draws
 
@@ -28,6 +31,7 @@ SKIP, BRIGHTNESS, CONTRAST, SATURATION, HUE = range(5)
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Upload = Callable[[NDArray[Any]], Tensor]  # puts an array on the device, without waiting for it
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class ViewPlan:
 class Plan:
     views: dict[str, ViewPlan]
     targets: dict[str, Ints] = field(default_factory=dict)  # what a pretext task predicts
+    # What the render kernels do not do, as batched torch code on the rendered float32 views.
+    finish: Callable[[dict[str, Tensor], Upload], dict[str, Tensor]] | None = None
 
 
 def random_boxes(draws: Draws, widths: Ints, heights: Ints, scale: tuple[float, float]) -> Floats:
@@ -60,6 +66,15 @@ def random_boxes(draws: Draws, widths: Ints, heights: Ints, scale: tuple[float, 
     slack = np.stack([widths, heights], 1) - size
     corner = np.where(found, np.floor(draws.uniform("corner", 0, 1, 2) * (slack + 1)), slack // 2)
     return np.concatenate([corner, corner + size], 1)
+
+
+def square_boxes(draws: Draws, widths: Ints, heights: Ints, share: float, central: bool) -> Floats:
+    """Squares of a `share` of the shorter side, anywhere in the image or, if `central`, in its central square."""
+    source = np.stack([widths, heights], 1)
+    shorter = source.min(axis=1, keepdims=True)
+    region = shorter if central else source
+    corner = (source - region) / 2 + draws.uniform("corner", 0, 1, 2) * (region - share * shorter)
+    return np.concatenate([corner, corner + share * shorter], 1)
 
 
 def centre_boxes(widths: Ints, heights: Ints, resize: int, size: int) -> Floats:

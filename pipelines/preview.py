@@ -16,7 +16,7 @@ ACROSS = 2  # samples in a row
 COLOURS = ("#e8590c", "#1c7ed6", "#2f9e44")
 
 
-def _picture(view: Tensor) -> Image.Image:
+def picture(view: Tensor) -> Image.Image:
     """(3, H, W), normalised."""
     pixels = (view.float().permute(1, 2, 0) * torch.tensor(STD) + torch.tensor(MEAN)) * 255
     return Image.fromarray(pixels.round().clamp(0, 255).byte().numpy())
@@ -31,7 +31,7 @@ def _grid(
     grid = Image.new("RGB", (CELL, CELL), "white")
     for slot, piece in enumerate(pieces):
         x, y = (place * (side + GUTTER) for place in (slot % across, slot // across))
-        grid.paste(_picture(piece).resize((side, side), Image.Resampling.BILINEAR), (x, y))
+        grid.paste(picture(piece).resize((side, side), Image.Resampling.BILINEAR), (x, y))
         if cells:
             ImageDraw.Draw(grid).text(
                 (x + 3, y + 1), str(cells[slot] + 1), "white", font, stroke_width=2, stroke_fill="black"

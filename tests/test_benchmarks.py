@@ -9,16 +9,20 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support import texture
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # benchmarks/ is not installed with the package
 
 from benchmarks import corpus, loaders, report, rows, runner, targets, timing
+from benchmarks.peers.methods import maker_for
 from benchmarks.peers.vissl import GatherNce
 from benchmarks.work import Feed, Setup, Work
 from ninefold.models import nce, unit
+from ninefold.pipelines import make_loader
 from ninefold.pipelines.plan import MEAN, STD
 from ninefold.shards import NinefoldError
-from ninefold.train.pirl import PirlSettings
+from ninefold.train import load_recipe
+from ninefold.train.methods.pirl import PirlSettings
 
 CPU = torch.device("cpu")
 LEFT, RIGHT = (150, 70, 50), (75, 35, 25)
@@ -127,3 +131,11 @@ def test_every_target_and_priority_names_a_row(setup, device, monkeypatch):
 def test_a_folder_without_jpegs_is_refused(tmp_path):
     with pytest.raises(NinefoldError, match="no JPEGs"):
         corpus.prepare(Setup(tmp_path, CPU), tmp_path)
+
+
+@pytest.mark.parametrize("recipe", rows.METHOD_RECIPES)
+def test_each_methods_peer_makes_views_of_our_shapes(toy, recipe):
+    views = load_recipe(recipe).views
+    (batch,) = make_loader(toy, views, 2, backend="cpu", device="cpu").batches(0, 1)
+    theirs = maker_for(views)(texture(0, 300, 260))
+    assert [view.shape for view in theirs.values()] == [view.shape[1:] for view in batch.views.values()]

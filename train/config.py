@@ -13,6 +13,7 @@ import msgspec
 import tomli_w
 
 from ..shards import NinefoldError
+from .methods import METHODS
 from .recipe import Recipe
 
 T = TypeVar("T")
@@ -33,37 +34,64 @@ def built_in_recipes() -> dict[str, str]:
 
 def load_recipe(recipe: str | Path, overrides: Iterable[str] = ()) -> Recipe:
     """A built-in recipe or a TOML file, with `KEY=VALUE` overrides. A file may start from another: `base = "pirl"`."""
-    return settings_from(Recipe, _read(str(recipe), Path(), ()), overrides)
+    return recipe_from(_read(str(recipe), Path(), ()), overrides)
+
+
+def recipe_from(values: Mapping[str, Any], overrides: Iterable[str] = ()) -> Recipe:
+    """`method.name` decides which keys the `method` and `views` tables have."""
+    pairs = _pairs(overrides)
+    name = (
+        _parse(pairs["method.name"], as_text=True)
+        if "method.name" in pairs
+        else values.get("method.name", "pirl")
+    )
+    if not isinstance(name, str) or name not in METHODS:
+        raise NinefoldError(f"There is no method {name!r}. {_suggest(str(name), list(METHODS))}")
+    return _build(Recipe, values, pairs, {"method": METHODS[name], "views": METHODS[name].views})
 
 
 def settings_from(kind: type[T], values: Mapping[str, Any], overrides: Iterable[str] = ()) -> T:
     """Builds nested dataclasses from dotted keys."""
-    types, flat = dict(_leaves(kind)), dict(values)
+    return _build(kind, values, _pairs(overrides), {})
+
+
+def _pairs(overrides: Iterable[str]) -> dict[str, str]:
+    pairs = {}
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
         if not equals:
             raise NinefoldError(f"--set takes KEY=VALUE, but got {override!r}.")
-        flat[key] = _parse(text, as_text=types.get(key) is str)
+        pairs[key] = text
+    return pairs
 
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        if key not in types:
-            raise NinefoldError(f"There is no setting {key!r}. {_suggest(key, list(types))}")
-        *tables, leaf = key.split(".")
-        table = nested
-        for name in tables:
-            table = table.setdefault(name, {})
-        try:
-            table[leaf] = msgspec.convert(value, types[key], strict=False)
-        except msgspec.ValidationError as error:
-            choices = get_args(types[key]) if get_origin(types[key]) is Literal else ()
-            fix = (
-                f"Choose one of {', '.join(choices)}"
-                if choices
-                else str(error).replace("`", "").replace(" | null", "")
-            )
-            raise NinefoldError(f"{key} cannot be {value!r}. {fix}.") from None
-    return msgspec.convert(nested, kind)
+
+def _build(kind: type[T], values: Mapping[str, Any], texts: dict[str, str], tables: dict[str, type]) -> T:
+    types = dict(_dotted(_types(kind, tables)))
+    given = {**values, **{key: _parse(text, as_text=types.get(key) is str) for key, text in texts.items()}}
+    for key in (key for key in given if key not in types):
+        raise NinefoldError(f"There is no setting {key!r}. {_suggest(key, list(types))}")
+
+    def instance(kind: Any, prefix: str) -> Any:
+        inner = {
+            name: instance(hint, f"{prefix}{name}.")
+            for name, hint in _fields(kind, {} if prefix else tables)
+            if dataclasses.is_dataclass(hint)
+        }
+        own = (key for key in given if key.startswith(prefix) and "." not in key.removeprefix(prefix))
+        return kind(
+            **inner, **{key.removeprefix(prefix): _convert(key, given[key], types[key]) for key in own}
+        )
+
+    return instance(kind, "")
+
+
+def _convert(key: str, value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        expected = str(error).replace("`", "").replace(" | null", "")
+        fix = f"Choose one of {', '.join(get_args(kind))}" if get_origin(kind) is Literal else expected
+        raise NinefoldError(f"{key} cannot be {value!r}. {fix}.") from None
 
 
 def flatten(settings: Any) -> dict[str, Any]:
@@ -115,13 +143,16 @@ def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield prefix + key, value
 
 
-def _leaves(kind: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    hints = get_type_hints(kind)
-    for name in (field.name for field in dataclasses.fields(kind)):
-        if dataclasses.is_dataclass(hints[name]):
-            yield from _leaves(hints[name], f"{prefix}{name}.")
-        else:
-            yield prefix + name, hints[name]
+def _fields(kind: Any, tables: dict[str, type]) -> list[tuple[str, Any]]:
+    hints = get_type_hints(kind) | tables
+    return [(field.name, hints[field.name]) for field in dataclasses.fields(kind)]
+
+
+def _types(kind: Any, tables: dict[str, type]) -> dict[str, Any]:
+    return {
+        name: _types(hint, {}) if dataclasses.is_dataclass(hint) else hint
+        for name, hint in _fields(kind, tables)
+    }
 
 
 def _suggest(wrong: str, known: list[str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ..pipelines import Batch
-from .method import Method
+from .methods import Method
 from .ranks import Ranks
 from .recipe import Recipe
 from .step import Step

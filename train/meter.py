@@ -85,27 +85,31 @@ class Meter:
         """The figures since the last reading, over all ranks. Raises if training has broken down."""
         step, ranks = self._step, self._step.ranks
         size = torch.nn.utils.get_total_norm(step.parameters)
-        loss, counted, valid, spread, steps, size = ranks.sum(
+        loss, counted, steps, correct, spread, size = ranks.sum(
             torch.cat([step.totals, size[None].double()])
         ).tolist()
         step.totals.zero_()
         waited, seconds = self.lap()
-        # Non-finite embeddings are masked, so a network that makes nothing else would show a loss of 0.
-        if not math.isfinite(loss + size) or (valid and not counted):
+        # A method may mask non-finite outputs, but they still reach the weights.
+        if not math.isfinite(loss + size):
             raise Diverged(
                 f"The loss is not finite by step {done:,}, so training has diverged. No checkpoint holds these "
                 "weights. Lower optimizer.lr or set optimizer.warmup_epochs, with another --out."
             )
-        if (collapsed := counted and spread / steps < COLLAPSED) and not self._warned:
-            log.warning(
-                "The embeddings have collapsed at step %s: their spread is %.3f, where healthy ones near 1. "
-                "If it stays so, lower optimizer.lr, and look at the views with `ninefold preview`.",
-                f"{done:,}", spread / steps,
-            )  # fmt: skip
-        self._warned |= bool(collapsed)
-        return {
+        metrics = {
             "loss": loss / max(counted, 1),
             "images_per_second": steps / ranks.size * step.recipe.batch_size / seconds,
             "data_wait": max(ranks.exchange(waited / seconds)),
-            "spread": spread / steps,
         }
+        if "correct" in step.measured:
+            metrics["accuracy"] = 100 * correct / max(counted, 1)
+        if "spread" in step.measured:
+            metrics["spread"] = spread / steps
+            if counted and metrics["spread"] < COLLAPSED and not self._warned:
+                self._warned = True
+                log.warning(
+                    "The embeddings have collapsed at step %s: their spread is %.3f, where healthy ones near 1. "
+                    "If it stays so, lower optimizer.lr, and look at the views with `ninefold preview`.",
+                    f"{done:,}", metrics["spread"],
+                )  # fmt: skip
+        return metrics

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..models import TRUNKS
-from ..pipelines import LoaderSettings, PirlViews
+from ..pipelines import LoaderSettings, PirlViews, Views
 from ..pipelines.settings import require
 from ..shards import NinefoldError
-from .pirl import PirlSettings
+from .methods import MethodSettings
+from .methods.pirl import PirlSettings
 
 Precision = Literal["auto", "bf16", "fp32"]
 
@@ -20,21 +21,29 @@ class ModelSettings:
     sync_batch_norm: bool = False  # over ranks; GPUs only
 
     def __post_init__(self) -> None:
-        if self.trunk not in TRUNKS:
-            raise NinefoldError(f"There is no trunk {self.trunk!r}. Choose one of {', '.join(TRUNKS)}.")
+        if self.trunk not in TRUNKS and not self.trunk.startswith("timm:"):
+            raise NinefoldError(
+                f"There is no trunk {self.trunk!r}. Choose one of {', '.join(TRUNKS)}, or timm:NAME."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     lr: float = 0.03  # for a batch of 256; it scales with batch_size
     final_lr: float = 0.001  # where the cosine ends, as a share of lr
+    drops: tuple[float, ...] = ()  # in place of the cosine: epochs at which the rate drops,
+    drop_every: float = 0  # or the epochs between drops
+    drop_factor: float = 0.1
     warmup_epochs: float = 0
+    warmup_from: float = 0  # as a share of lr
+    bias_lr: float = 1  # of biases and batch norm, as a multiple of lr
     momentum: float = 0.9
+    nesterov: bool = False
     weight_decay: float = 1e-4  # not on biases or batch norm
 
     def __post_init__(self) -> None:
-        require(self, "optimizer.", {"lr warmup_epochs weight_decay": (0, math.inf), "final_lr": (0, 1)})
-        require(self, "optimizer.", {"momentum": (0.001, 0.9999)})
+        require(self, "optimizer.", {"lr drop_every warmup_epochs bias_lr weight_decay": (0, math.inf)})
+        require(self, "optimizer.", {"final_lr drop_factor warmup_from": (0, 1), "momentum": (0.001, 0.9999)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +76,9 @@ class Recipe:
     knn_every: int = 10  # epochs; 0 scores only at the start and the end
 
     model: ModelSettings = field(default_factory=ModelSettings)
-    method: PirlSettings = field(default_factory=PirlSettings)
+    method: MethodSettings = field(default_factory=PirlSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
-    views: PirlViews = field(default_factory=PirlViews)
+    views: Views = field(default_factory=PirlViews)
     order: OrderSettings = field(default_factory=OrderSettings)
     loader: LoaderSettings = field(default_factory=LoaderSettings)
 

@@ -69,6 +69,8 @@ def write_report(
     if rows:
         cards["Epoch"] = f"{rows[-1]['epoch']:.4g} of {recipe.epochs}"
         cards["Loss"] = f"{rows[-1]['loss']:.3f}"
+        if "accuracy" in rows[-1]:
+            cards["Task accuracy"] = f"{rows[-1]['accuracy']:.1f}%"
         if scores := [row["knn_top1"] for row in rows if "knn_top1" in row]:
             cards["k-NN top-1"] = f"{scores[-1]:.1f}%"
         cards["Images a second"] = f"{statistics.median(row['images_per_second'] for row in rows):,.0f}"
@@ -83,7 +85,7 @@ def write_report(
 <html lang="en">
 <meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>ninefold: {escape(recipe.method.name)}</title><style>{_STYLE}</style>
-<h1>{escape(recipe.method.name.upper())} pretraining</h1><p>{escape(summary)}</p>
+<h1>Pretraining: {escape(recipe.method.name)}</h1><p>{escape(summary)}</p>
 <dl>{"".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in cards.items())}</dl>
 {_charts(rows)}
 <details><summary>Settings</summary><table>

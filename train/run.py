@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from ..pipelines import Loader
 from ..shards import NinefoldError
 from ..shards.files import atomic_write
 from . import checkpoints, storage
-from .config import flatten, settings_from, to_toml
+from .config import flatten, recipe_from, to_toml
 from .ranks import Ranks
 from .recipe import FREE_ON_RESUME, Recipe
 from .report import write_report
-from .setup import batch_norm_group
+from .setup import batch_norm_group, class_count
 from .step import Step
 from .weights import snapshot_path
 
@@ -57,6 +58,9 @@ class Run:
         self._lock = FileLock(folder / ".lock", thread_local=False)
         self._writer = checkpoints.CheckpointWriter(folder, recipe.checkpoints_kept)
         self._found: tuple[checkpoints.State, dict[str, Tensor]] | None = None
+        # Labels are part of the data only for a method that learns from them.
+        self._data = loader.dataset.fingerprint
+        self._data += f"+{zlib.crc32(loader.dataset.labels.tobytes())}" if recipe.method.labelled else ""
         self._listed: set[int] = set()
         self._reported = time.monotonic()
         self.start = 0  # the steps that were already done
@@ -127,19 +131,21 @@ class Run:
         self.loader.bad.update({row["id"]: row["reason"] for row in bad})
 
     def _check_same_run(self, state: checkpoints.State) -> None:
-        dataset, before = self.loader.dataset, settings_from(Recipe, state["recipe"])
-        if state["data"] != dataset.fingerprint:
-            raise NinefoldError(
-                f"{self.folder} was trained on other data ({state['samples']:,} samples then, {len(dataset):,} "
-                "now, and the content differs), so its bank rows belong to other images. Give it the same "
-                f"data, or choose another --out and start from these weights with --set model.init={self.folder}."
-            )
+        dataset, before = self.loader.dataset, recipe_from(state["recipe"])
         old, new = flatten(before), flatten(self.recipe)
         if changed := [key for key in new if old.get(key) != new[key] and not key.startswith(FREE_ON_RESUME)]:
-            differences = "; ".join(f"{key} was {old.get(key)!r} and is now {new[key]!r}" for key in changed)
+            differences = "; ".join(
+                f"{key} was {old.get(key)!r} and is now {new[key]!r}" for key in changed[:8]
+            )
             raise NinefoldError(
                 f"{self.folder} cannot resume with settings that change what is learnt: {differences}. "
                 "Set them back, or choose another --out."
+            )
+        if state["data"] != self._data:
+            raise NinefoldError(
+                f"{self.folder} was trained on other data ({state['samples']:,} samples then, {len(dataset):,} "
+                "now, and the content differs), so it cannot go on. Give it the same data, or choose another "
+                f"--out and start from these weights with --set model.init={self.folder}."
             )
         groups = batch_norm_group(before, state["ranks"]), batch_norm_group(self.recipe, self.ranks.size)
         if groups[0] != groups[1]:
@@ -159,7 +165,12 @@ class Run:
 
     def _header(self, done: int) -> checkpoints.State:
         dataset = self.loader.dataset
-        made_from = {"data": dataset.fingerprint, "samples": len(dataset), "ranks": self.ranks.size}
+        made_from = {
+            "data": self._data,
+            "classes": class_count(dataset),
+            "samples": len(dataset),
+            "ranks": self.ranks.size,
+        }
         return {"ninefold": storage.FORMAT, "step": done, "recipe": flatten(self.recipe)} | made_from
 
     def checkpoint(self, step: Step, done: int) -> None:

@@ -6,16 +6,15 @@ from dataclasses import asdict
 import psutil
 import torch
 
-from ..models import TRUNKS
 from ..pipelines import Loader, make_loader
 from ..pipelines.check import compare_with_cpu
 from ..shards import Dataset, NinefoldError, Progress
 from .graph import GraphedStep
-from .pirl import Pirl
+from .methods import Context
 from .ranks import Ranks
 from .recipe import Recipe
 from .step import Step, dtype_for
-from .weights import load_model
+from .weights import load_model, new_trunk
 
 log = logging.getLogger("ninefold")
 
@@ -48,8 +47,10 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
     _check(recipe, samples, ranks)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
-        trunk = TRUNKS[recipe.model.trunk]()
-        method = Pirl(trunk, recipe.method, recipe.views, samples, recipe.seed)
+        trunk = new_trunk(recipe.model.trunk)
+        method = recipe.method.build(
+            Context(trunk, recipe.views, samples, class_count(loader.dataset), recipe.seed)
+        )
     if init and recipe.model.init:
         model = load_model(recipe.model.init)
         if model.name != recipe.model.trunk:
@@ -65,6 +66,10 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
     return (
         GraphedStep(method, recipe, ranks, loader.busy) if recipe.cuda_graph else Step(method, recipe, ranks)
     )
+
+
+def class_count(dataset: Dataset) -> int:
+    return max(len(dataset.classes), int(dataset.labels.max()) + 1)
 
 
 def batch_norm_group(recipe: Recipe, ranks: int) -> int:
@@ -86,7 +91,7 @@ def _check(recipe: Recipe, samples: int, ranks: Ranks) -> None:
             "norm needs 2. Raise batch_size or micro_batch."
         )
     # A GPU keeps half its memory for the step. On a CPU the other half goes to the checkpoint's copy.
-    size = samples * recipe.method.embedding * 4
+    size = recipe.method.bank_bytes(samples)
     free = torch.cuda.mem_get_info(ranks.device)[0] if on_gpu else psutil.virtual_memory().available
     if size > free / 2:
         raise NinefoldError(

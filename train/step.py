@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..pipelines import Batch
+from ..pipelines.draws import keys
 from ..shards.machine import cache_dir
-from .method import Method, Outcome
+from .methods import Method, Outcome
 from .ranks import Ranks
 from .recipe import Precision, Recipe
+
+TOTALS = ("loss", "counted", "steps", "correct", "spread")
 
 
 def dtype_for(precision: Precision, device: torch.device) -> torch.dtype:
@@ -28,11 +31,15 @@ def dtype_for(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
-    """For step number `step`, from 0: a linear warm-up, then a cosine over the rest of `epochs`."""
+    """For step number `step`, from 0: a linear warm-up, then drops or a cosine to the end of `epochs`."""
     settings = recipe.optimizer
     peak, warmup = settings.lr * recipe.batch_size / 256, round(settings.warmup_epochs * steps_per_epoch)
     if step < warmup:
-        return peak * (step + 1) / warmup
+        return peak * (settings.warmup_from + (1 - settings.warmup_from) * (step + 1) / warmup)
+    if settings.drops or settings.drop_every:
+        epoch = step / steps_per_epoch
+        drops = sum(epoch >= drop for drop in settings.drops) + epoch // (settings.drop_every or math.inf)
+        return peak * settings.drop_factor**drops
     cosine = (1 + math.cos(math.pi * (step - warmup) / max(recipe.epochs * steps_per_epoch - warmup, 1))) / 2
     return peak * (settings.final_lr + (1 - settings.final_lr) * cosine)
 
@@ -44,17 +51,18 @@ class Step:
         self.bf16 = dtype_for(recipe.precision, device) == torch.bfloat16
         # Everything that changes from step to step is a tensor that stays in place, as a CUDA graph needs.
         self.number = torch.zeros((), dtype=torch.int64, device=device)
-        self.lr = torch.zeros((), device=device)
-        self.totals = torch.zeros(
-            5, dtype=torch.float64, device=device
-        )  # loss, counted, valid, spread, steps
+        self.lr, self.bias_lr = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.totals = torch.zeros(len(TOTALS), dtype=torch.float64, device=device)
+        self.measured: set[str] = set()  # the totals that this method gives
 
         self.parameters = list(method.network.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1]},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "lr": self.bias_lr},
         ]
-        self.optimizer = torch.optim.SGD(groups, self.lr, settings.momentum, fused=True)
+        self.optimizer = torch.optim.SGD(
+            groups, self.lr, settings.momentum, nesterov=settings.nesterov, fused=True
+        )
         # Made now, and not by the first step, so that every step is the same program.
         self.momenta = {name: torch.zeros_like(p) for name, p in method.network.named_parameters()}
         for parameter, momentum in zip(self.parameters, self.momenta.values(), strict=True):
@@ -81,6 +89,10 @@ class Step:
     def __call__(self, batch: Batch, number: int, lr: float) -> None:
         self.number.fill_(number)
         self.lr.fill_(lr)
+        self.bias_lr.fill_(lr * self.recipe.optimizer.bias_lr)
+        # For dropout, so that a resumed run draws what an unbroken one does.
+        seed = torch.cuda.manual_seed if batch.ids.is_cuda else torch.default_generator.manual_seed
+        seed(int(keys(self.recipe.seed, number, self.ranks.rank)[0]))
         self.run(batch)
 
     def run(self, batch: Batch) -> None:
@@ -96,18 +108,21 @@ class Step:
                 (outcome.losses.sum() / len(batch)).backward()
             outcomes.append(outcome)
         self.optimizer.step()
+        self._account(batch, outcomes)
 
-        # After the last micro-batch, so that all of them score against the bank as it was.
-        with torch.no_grad():
-            counted = torch.cat([outcome.counted for outcome in outcomes])
-            ids, embeddings, everyone = self.ranks.gather_rows(
-                batch.ids, torch.cat([o.embeddings for o in outcomes]), counted
-            )
+    @torch.no_grad()
+    def _account(self, batch: Batch, outcomes: list[Outcome]) -> None:
+        """After the last micro-batch, so that all of them score against the bank as it was."""
+        losses, counted = torch.cat([o.losses for o in outcomes]), torch.cat([o.counted for o in outcomes])
+        sums = {"loss": losses.sum(), "counted": counted.sum(), "steps": losses.new_ones(())}
+        if correct := [o.correct for o in outcomes if o.correct is not None]:
+            sums["correct"] = (torch.cat(correct) * counted).sum()
+        if mine := [o.embeddings for o in outcomes if o.embeddings is not None]:
+            ids, embeddings, everyone = self.ranks.gather_rows(batch.ids, torch.cat(mine), counted)
             self.method.remember(ids, embeddings, everyone)
-            loss = torch.cat([outcome.losses for outcome in outcomes]).sum()
-            spread = embeddings.var(0).sum().sqrt()  # 1 for unrelated unit vectors, 0 for equal ones
-            sums = loss, counted.sum(), batch.valid.sum(), spread, torch.ones_like(loss)
-            self.totals += torch.stack([value.double() for value in sums])
+            sums["spread"] = embeddings.var(0).sum().sqrt()  # 1 for unrelated unit vectors, 0 for equal ones
+        self.measured = set(sums)
+        self.totals += torch.stack([sums.get(name, sums["steps"]).double() for name in TOTALS])
 
     def state(self) -> list[Tensor]:
         """Every tensor that a step changes."""

@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a run, `RUN@EPOCH`, a weights file or `random:TRUNK`."""
+"""What a MODEL argument names: a run, `RUN@EPOCH`, a weights file, `timm:NAME` or `random:TRUNK`."""
 
 import json
 import re
@@ -11,9 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..models import TRUNKS, Trunk
+from ..models import Trunk, UnknownTrunk, make_trunk
 from ..shards import NinefoldError
 from . import checkpoints, storage
+
+STOCK = ("resnet18", "resnet50", "small")  # the trunks that torchvision's own classes can hold
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,9 @@ def card_path(weights: Path) -> Path:
 def load_model(model: str | Path) -> Model:
     """Every weight of the trunk is loaded, or the file is refused."""
     text, path = str(model), Path(model).expanduser()
-    if text.startswith("random:"):
-        if (name := text.removeprefix("random:")) not in TRUNKS:
-            raise NinefoldError(f"There is no trunk {name!r}. Choose one of {', '.join(TRUNKS)}.")
-        trunk = _fresh(name)
+    if text.startswith(("random:", "timm:")):
+        name = text.removeprefix("random:")
+        trunk = seeded_trunk(name, pretrained=name == text)
         return Model(name, trunk, trunk.size)
     if not path.exists() and (match := re.fullmatch(r"(.+)@(\d+)", str(path))):
         path = snapshot_path(Path(match[1]), int(match[2]))
@@ -59,7 +60,7 @@ def load_model(model: str | Path) -> Model:
         return _from_content(found[0], path)
     if not path.is_file():
         raise NinefoldError(
-            f"{model} does not exist. MODEL is a run folder, RUN@EPOCH, a weights file or random:TRUNK."
+            f"{model} does not exist. MODEL is a run folder, RUN@EPOCH, a weights file, timm:NAME or random:TRUNK."
         )
     try:
         return _from_content(load_file(path) if path.suffix == ".safetensors" else storage.load(path), path)
@@ -67,11 +68,18 @@ def load_model(model: str | Path) -> Model:
         raise NinefoldError(f"{path} is not a whole safetensors file: {error}.") from error
 
 
-def _fresh(name: str) -> Trunk:
-    """The weights that a run with seed 0 starts from."""
+def new_trunk(name: str, pretrained: bool = False) -> Trunk:
+    try:
+        return make_trunk(name, pretrained)
+    except UnknownTrunk as error:
+        raise NinefoldError(str(error)) from error
+
+
+def seeded_trunk(name: str, pretrained: bool = False) -> Trunk:
+    """Unless pretrained, with the weights that a run with seed 0 starts from."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return TRUNKS[name]()
+        return new_trunk(name, pretrained)
 
 
 def _from_content(content: Any, path: Path) -> Model:
@@ -80,13 +88,18 @@ def _from_content(content: Any, path: Path) -> Model:
         weights = {
             key.removeprefix("trunk."): value for key, value in network.items() if key.startswith("trunk.")
         }
-        return Model(*_recognise(weights, path), recipe["views.size"], recipe, content["step"])
+        return Model(
+            *_recognise(weights, path, (recipe["model.trunk"],)),
+            recipe["views.size"],
+            recipe,
+            content["step"],
+        )
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise NinefoldError(
             f"{path} is not a flat dictionary of tensors, as `torch.save(model.state_dict())` writes."
         )
     name, trunk = _recognise(
-        {key: value for key, value in content.items() if not key.startswith("fc.")}, path
+        {key: value for key, value in content.items() if not key.startswith("fc.")}, path, STOCK
     )
     try:
         size = (
@@ -101,7 +114,7 @@ def _from_content(content: Any, path: Path) -> Model:
     return Model(name, trunk, size)
 
 
-def _recognise(weights: dict[str, Tensor], path: Path) -> tuple[str, Trunk]:
+def _recognise(weights: dict[str, Tensor], path: Path, names: tuple[str, ...]) -> tuple[str, Trunk]:
     def shapes(tensors: dict[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
         # Older torchvision files lack the counter, which no result depends on.
         return {
@@ -109,7 +122,7 @@ def _recognise(weights: dict[str, Tensor], path: Path) -> tuple[str, Trunk]:
         }
 
     with torch.device("meta"):
-        known = {name: shapes(make().state_dict()) for name, make in TRUNKS.items()}
+        known = {name: shapes(new_trunk(name).state_dict()) for name in names}
     given = shapes(weights)
     name = min(known, key=lambda name: len(known[name] ^ given) / len(known[name] | given))
     if known[name] != given:
@@ -117,9 +130,9 @@ def _recognise(weights: dict[str, Tensor], path: Path) -> tuple[str, Trunk]:
             sorted(key for key, _ in keys) for keys in (known[name] - given, given - known[name])
         )
         raise NinefoldError(
-            f"The keys and shapes of {path} match no trunk ({', '.join(TRUNKS)}). Beside {name}, it lacks "
+            f"The keys and shapes of {path} match no trunk ({', '.join(names)}). Beside {name}, it lacks "
             f"{len(missing)} {missing[:2]} and adds {len(extra)} {extra[:2]}."
         )
-    trunk = _fresh(name)
+    trunk = seeded_trunk(name)
     trunk.load_state_dict(dict(weights))
     return name, trunk

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ninefold.models import TRUNKS
-from ninefold.train.pirl import PirlNetwork, PirlSettings
+from ninefold.train.methods.pirl import PirlNetwork, PirlSettings
 from ninefold.train.recipe import Recipe
 from ninefold.train.step import dtype_for
 

@@ -34,3 +34,16 @@ def test_tiles_that_shrink_to_one_pixel_get_true_gradients_in_bfloat16(name, sid
             trunk(torch.randn(16, 3, side, side)).square().sum().backward()
     last.weight.grad[..., 1, 1] = 0  # only the kernel's centre ever meets a pixel
     assert not last.weight.grad.any()
+
+
+def test_the_doubled_resnet_has_the_papers_size():
+    with torch.device("meta"):
+        trunk = TRUNKS["resnet50-c2x"]()
+    assert (trunk.conv1.out_channels, trunk.width) == (128, 4096)
+    assert round((sum(p.numel() for p in trunk.parameters()) + 4096 * 1000) / 1e6) == 98  # with a classifier
+
+
+@pytest.mark.parametrize(("name", "side"), [("alexnet-cfn", 64), ("alexnet", 112)])
+def test_alexnets_pools_round_up_to_three_by_three(name, side):
+    *_, last = TRUNKS[name]().maps(torch.zeros(1, 3, side, side))
+    assert last.shape == (1, 256, 3, 3)

@@ -13,7 +13,7 @@ def test_a_resolved_config_is_a_recipe_for_the_same_run(name, tmp_path):
     (tmp_path / "config.toml").write_text(to_toml(recipe))
     assert load_recipe(tmp_path / "config.toml") == recipe
     written = tomllib.loads(to_toml(recipe))  # defaults too, since a later release may have others
-    assert (written["seed"], written["views"]["flip"], written["loader"]["prefetch"]) == (0, 0.5, 3)
+    assert (written["seed"], written["order"]["window"], written["loader"]["prefetch"]) == (0, 4, 3)
 
 
 def test_the_full_recipes_are_the_papers_and_the_references():

@@ -9,7 +9,7 @@ from ninefold.pipelines import loader as loader_module
 from ninefold.pipelines.decoders.cpu import CpuBackend
 from ninefold.shards import open_dataset
 from ninefold.train import Ranks, profile, tune
-from ninefold.train.pirl import PirlNetwork
+from ninefold.train.methods.pirl import PirlNetwork
 
 DELAY = 0.4
 PLACES = {

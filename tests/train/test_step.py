@@ -1,11 +1,10 @@
 import copy
 import math
-import sys
 
 import pytest
 import torch
 from support import CPU, DEVICE, tiny
-from torch.overrides import TorchFunctionMode
+from sync_guards import HostSync, step_on_meta
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -13,7 +12,7 @@ from ninefold.models import nce
 from ninefold.shards import NinefoldError, open_dataset
 from ninefold.train import Ranks, graph, load_recipe
 from ninefold.train.setup import build_loader, build_step
-from ninefold.train.step import Step, learning_rate
+from ninefold.train.step import learning_rate
 
 VARIANTS = [
     (),
@@ -114,52 +113,10 @@ def test_the_constant_normaliser_is_estimated_once_as_the_reference_does(toy):
     assert step.method.memory.log_z.item() == log_z
 
 
-class HostSync(AssertionError):
-    pass
-
-
-class NoHostOperands(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        indexed = "index.Tensor" in str(op) or "index_put" in str(op)
-        if (
-            any(not x.is_meta for x in tensors)
-            or (kwargs or {}).get("device") == CPU
-            or op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-            or (indexed and any(x.dtype == torch.bool for x in tensors[1:]))
-        ):
-            raise HostSync(op)
-        return None if "_fused_sgd_" in str(op) else op(*args, **kwargs or {})  # it has no meta kernel
-
-
-class NoHostData(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        index = args[1] if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) else ()
-        if function in (torch.tensor, torch.as_tensor) or any(
-            isinstance(part, list) for part in (index if isinstance(index, tuple) else [index])
-        ):
-            raise HostSync(function)
-        return function(*args, **kwargs or {})
-
-
-def step_on_meta(data, overrides, monkeypatch, fault=lambda x: None):
-    loader, step = made(data, *overrides)
-    method, batch = step.method, next(loader.epoch(0)).map(lambda x: x.to("meta"))
-    method.network.to("meta"), method.memory.to("meta")
-    method.network.register_forward_hook(lambda _module, _views, outputs: (fault(outputs), outputs)[1])
-    monkeypatch.setattr(sys.modules["torch.optim.sgd"], "_device_dtype_check_for_fused", lambda *_: None)
-    step = Step(method, step.recipe, step.ranks)  # SGD's constructor reads the rate, which meta cannot
-    step.number, step.lr, step.totals = (x.to("meta") for x in (step.number, step.lr, step.totals))
-    for group in step.optimizer.param_groups:
-        group["lr"] = step.lr
-    with NoHostData(), NoHostOperands():
-        step(batch, 0, 0.1)
-
-
 @pytest.mark.parametrize("overrides", VARIANTS)
 def test_a_step_never_waits_for_the_host(toy, monkeypatch, overrides):
     reached = []
-    step_on_meta(toy, overrides, monkeypatch, reached.append)
+    step_on_meta(*made(toy, *overrides), monkeypatch, reached.append)
     assert reached and reached[0].is_meta
 
 
@@ -177,7 +134,7 @@ def test_a_step_never_waits_for_the_host(toy, monkeypatch, overrides):
 )
 def test_the_guards_catch_each_kind_of_wait(toy, monkeypatch, fault):
     with pytest.raises(HostSync):
-        step_on_meta(toy, (), monkeypatch, fault)
+        step_on_meta(*made(toy), monkeypatch, fault)
 
 
 class Tape(TorchDispatchMode):

@@ -4,26 +4,28 @@ import copy
 import logging
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..models import Bank, Trunk, nce, unit
-from ..models.heads import TileHead, projection, standardised
-from ..models.negatives import own_negatives, shared_negatives, step_key
-from ..pipelines import Batch, Loader, PirlViews
-from ..pipelines.settings import require
-from ..shards import NinefoldError
-from .method import Method, Outcome
-from .ranks import Ranks
+from ...models import Bank, Trunk, nce, unit
+from ...models.heads import TileHead, projection, standardised
+from ...models.negatives import own_negatives, shared_negatives, step_key
+from ...pipelines import Batch, Loader, PirlViews, Views
+from ...pipelines.settings import require
+from ...shards import NinefoldError
+from ..ranks import Ranks
+from .base import Context, Method, MethodSettings, Outcome
 
 log = logging.getLogger("ninefold")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PirlSettings:
-    name: Literal["pirl"] = "pirl"
+class PirlSettings(MethodSettings):
+    views: ClassVar[type[Views]] = PirlViews
+
+    name: str = "pirl"
     loss: nce.LossName = "paper"
     negatives: int = 32_000  # at most one less than there are samples
     sampling: Literal["shared", "per-sample"] = "shared"  # one set of negatives a step, or one a query
@@ -38,20 +40,30 @@ class PirlSettings:
         require(self, "method.", {"negatives": (1, math.inf), "embedding": (1, 8192), "hidden": (0, 65536)})
         require(self, "method.", {"temperature": (0.01, 10), "tile_weight bank_momentum": (0, 1)})
 
+    def build(self, context: Context) -> "Pirl":
+        return Pirl(context.trunk, self, context.views, context.samples, context.seed)
+
+    def bank_bytes(self, samples: int) -> int:
+        return 4 * samples * self.embedding
+
 
 class PirlNetwork(nn.Module):
     def __init__(self, trunk: Trunk, settings: PirlSettings, tiles: int) -> None:
         super().__init__()
-        self.trunk = trunk
-        self.f = projection(trunk.width, settings.embedding, settings.hidden)
-        self.g: nn.Module = TileHead(trunk.width, settings.embedding, settings.hidden, tiles)
-        if settings.standardise:
+        self.trunk, size = trunk, settings.embedding
+
+        def finished(head: nn.Module) -> nn.Module:
             # All embeddings drift together between steps, so bank rows of one age look alike, and telling
             # ages apart is a shortcut. Removing the batch's mean takes it away.
-            self.f, self.g = (standardised(head, settings.embedding) for head in (self.f, self.g))
+            return standardised(head, size) if settings.standardise else head
+
+        self.f = finished(projection(trunk.width, size, settings.hidden))
+        self.g = finished(TileHead(trunk.width, size, settings.hidden, tiles)) if tiles else None
 
     def forward(self, views: dict[str, Tensor]) -> Tensor:
-        """(2, B, D): g of the tiles, then f of the image. Two passes, so each has its own batch statistics."""
+        """(terms, B, D): g of the tiles, if any, then f of the image. Each pass has its own batch statistics."""
+        if self.g is None:
+            return self.f(self.trunk(views["image"]))[None]
         tiles = views["tiles"]
         from_tiles = self.g(self.trunk(tiles.flatten(0, 1)).unflatten(0, tiles.shape[:2]))
         return torch.stack([from_tiles, self.f(self.trunk(views["image"]))])
@@ -65,12 +77,13 @@ class Pirl(Method):
     ) -> None:
         if samples < 2:
             raise NinefoldError("PIRL tells images apart, so it needs at least 2, and the data has 1.")
-        self.trunk, self.settings, self.seed = trunk, settings, seed
-        self.network = PirlNetwork(trunk, settings, views.grid**2)
-        self.memory = Bank(samples, settings.embedding)
+        if not views.grid and settings.tile_weight:
+            raise NinefoldError("views.grid=0 makes no tiles, so method.tile_weight must be 0.")
+        super().__init__(
+            trunk, PirlNetwork(trunk, settings, views.grid**2), Bank(samples, settings.embedding)
+        )
+        self.settings, self.seed = settings, seed
         self.negatives = min(settings.negatives, samples - 1)
-        if self.negatives < settings.negatives:
-            log.info("Using %s negatives: one less than there are samples.", f"{self.negatives:,}")
 
     def logits(self, queries: Tensor, ids: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
         settings, rows, key = self.settings, self.memory.rows, step_key(self.seed, step)
@@ -95,13 +108,25 @@ class Pirl(Method):
         else:
             terms = nce.info_nce(positive, negative)
         weight = self.settings.tile_weight
-        return Outcome((weight * terms[0] + (1 - weight) * terms[1]) * counted, counted, queries[1].detach())
+        return Outcome(
+            (weight * terms[0] + (1 - weight) * terms[-1]) * counted, counted, queries[-1].detach()
+        )
+
+    def chance(self, batch_size: int) -> float:
+        return 1 / batch_size
+
+    def held_out(self, batch: Batch, twin: Batch) -> tuple[Tensor, Tensor]:
+        """Other images have no rows, so the first term must find its image among another view of the batch."""
+        queries, rows = unit(self.network(batch.views)[0]), unit(self.network(twin.views)[-1])
+        return (twin.ids[(queries @ rows.T).argmax(1)] == batch.ids).float(), batch.valid
 
     def remember(self, ids: Tensor, embeddings: Tensor, counted: Tensor) -> None:
         self.memory.update(ids, embeddings, counted, self.settings.bank_momentum)
 
     @torch.no_grad()
     def prepare(self, loader: Loader, ranks: Ranks, micro_batch: int, pretrained: bool) -> None:
+        if self.negatives < self.settings.negatives:
+            log.info("Using %s negatives: one less than there are samples.", f"{self.negatives:,}")
         # A copy in training mode gives what the first steps will, and leaves our running statistics alone.
         network = copy.deepcopy(self.network)
 
@@ -112,7 +137,7 @@ class Pirl(Method):
         if pretrained:
             log.info("Filling the bank from the initial weights.")
             for batch in loader.covering():
-                self.memory.update(*ranks.gather_rows(batch.ids, embed(batch)[1], batch.valid), momentum=0)
+                self.memory.update(*ranks.gather_rows(batch.ids, embed(batch)[-1], batch.valid), momentum=0)
         if self.settings.loss == "constant":
             # As in the reference: from the first batch's tile term, once and for all.
             (batch,) = loader.batches(0, 1)

@@ -1,0 +1,145 @@
+"""The other methods' views in Pillow and torchvision, in a `DataLoader` over `webdataset`."""
+
+import io
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import webdataset
+from PIL import Image, ImageFilter
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
+from torchvision.transforms.functional import to_tensor
+
+from ninefold.pipelines import CountingViews, JigsawViews, PirlViews, RotationViews
+from ninefold.pipelines.plan import MEAN, STD
+from ninefold.pipelines.views.base import ColouredViews
+from ninefold.pipelines.views.permutations import permutation_set
+from ninefold.train import load_recipe
+
+from ..work import Feed, Setup
+
+Maker = Callable[[Image.Image], dict[str, Tensor]]
+NORMALISED = T.Compose([T.ToTensor(), T.Normalize(MEAN, STD, inplace=True)])
+HALVINGS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS, Image.Resampling.BOX
+
+
+def _colour(views: ColouredViews) -> Callable[[Image.Image], Tensor]:
+    photometric = [
+        lambda image: T.functional.posterize(image, random.randint(4, 8)),
+        lambda image: T.functional.adjust_sharpness(image, random.uniform(0.1, 1.9)),
+        lambda image: T.functional.solarize(image, random.randint(0, 256)),
+        T.functional.autocontrast,
+    ]
+    steps = [
+        T.RandomApply(
+            [T.ColorJitter(views.brightness, views.contrast, views.saturation, views.hue)], views.colour
+        ),
+        T.RandomApply(photometric, views.photometric),
+        T.RandomGrayscale(views.greyscale),
+        T.RandomApply(
+            [lambda image: image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))], views.blur
+        ),
+        T.RandomHorizontalFlip(views.flip),
+    ]
+    return T.Compose([*steps, NORMALISED])
+
+
+def _corner(cell: int, views: PirlViews | JigsawViews) -> list[int]:
+    return [
+        place * (views.tile + views.gap) + random.randint(0, views.gap) for place in divmod(cell, views.grid)
+    ]
+
+
+def _coloured(views: ColouredViews) -> Maker:
+    """PIRL's family, and the supervised crop."""
+    colour, crop = _colour(views), T.RandomResizedCrop(views.size, views.scale)
+    if not isinstance(views, PirlViews) or not views.grid:
+        return lambda source: {"image": colour(crop(source))}
+    second = T.RandomResizedCrop(views.canvas, views.tile_scale)
+
+    def make(source: Image.Image) -> dict[str, Tensor]:
+        canvas = second(source).rotate(90 * random.randrange(4)) if views.rotate else second(source)
+        corners = (_corner(cell, views) for cell in random.sample(range(views.grid**2), views.grid**2))
+        tiles = [colour(canvas.crop((x, y, x + views.tile, y + views.tile))) for y, x in corners]
+        return {"image": colour(crop(source)), "tiles": torch.stack(tiles)}
+
+    return make
+
+
+def _jigsaw(views: JigsawViews) -> Maker:
+    orders = permutation_set(views.permutations, views.grid**2).tolist()
+    crop = T.Compose(
+        [
+            T.Resize(round(views.canvas * 256 / 225)),
+            T.RandomCrop(views.canvas),
+            T.RandomGrayscale(views.greyscale),
+        ]
+    )
+
+    def make(source: Image.Image) -> dict[str, Tensor]:
+        canvas, planes = to_tensor(crop(source)), []
+        for cell in random.choice(orders):
+            corner = _corner(cell, views)
+            for plane in canvas:
+                y, x = (place + random.randint(0, views.channel_shift) for place in corner)
+                planes.append(plane[y : y + views.tile, x : x + views.tile])
+        tiles = torch.stack(planes).view(-1, 3, views.tile, views.tile)
+        deviation, mean = torch.std_mean(tiles, (1, 2, 3), keepdim=True)
+        return {"tiles": (tiles - mean) / deviation.clamp_min(1 / 255)}
+
+    return make
+
+
+def _rotations(views: RotationViews) -> Maker:
+    crop = T.Compose(
+        [T.RandomResizedCrop(views.size, views.scale), T.RandomHorizontalFlip(views.flip), NORMALISED]
+    )
+
+    def make(source: Image.Image) -> dict[str, Tensor]:
+        image = crop(source)
+        return {"turns": torch.stack([image.rot90(k, (1, 2)) for k in range(4)])}
+
+    return make
+
+
+def _counting(views: CountingViews) -> Maker:
+    region, side = round(views.size * 256 / 224), views.size // 2
+    crop = T.Compose(
+        [T.Resize(region), T.CenterCrop(region), T.RandomCrop(views.size), T.RandomGrayscale(views.greyscale)]
+    )
+
+    def make(source: Image.Image) -> dict[str, Tensor]:
+        image = crop(source)
+        quadrants = (
+            NORMALISED(image).unfold(1, side, side).unfold(2, side, side).flatten(1, 2).transpose(0, 1)
+        )
+        return {
+            "half": NORMALISED(image.resize((side, side), random.choice(HALVINGS))),
+            "quadrants": quadrants,
+        }
+
+    return make
+
+
+def maker_for(views: Any) -> Maker:
+    return {JigsawViews: _jigsaw, RotationViews: _rotations, CountingViews: _counting}.get(
+        type(views), _coloured
+    )(views)
+
+
+def feed(setup: Setup, batch_size: int, recipe: str) -> Feed:
+    make = maker_for(load_recipe(recipe).views)
+
+    def pieces(sample: dict[str, Any]) -> dict[str, Tensor]:
+        file = Image.open(io.BytesIO(sample["jpg"]))
+        return make(file if file.mode == "RGB" else file.convert("RGB"))
+
+    samples = webdataset.WebDataset(setup.tars, resampled=True, shardshuffle=False).shuffle(256).map(pieces)
+    batches = (
+        {name: x for name, x in batch.items() if isinstance(x, Tensor)}
+        for batch in DataLoader(samples, batch_size)
+    )
+    return Feed(batches, ahead=0)

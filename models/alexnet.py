@@ -1,0 +1,40 @@
+"""Caffe's AlexNet convolutions, which the Jigsaw and Counting papers train."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from .trunk import Trunk
+
+
+class AlexNet(Trunk):
+    """With a first stride of 2, it is the context-free network's tower. Pools round up, as Caffe's do."""
+
+    layers = ("conv1", "conv2", "conv3", "conv4", "conv5", "pool5")
+    size = 224
+    width = 256
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 96, 11, stride)
+        self.conv2 = nn.Conv2d(96, 256, 5, padding=2, groups=2)
+        self.conv3 = nn.Conv2d(256, 384, 3, padding=1)
+        self.conv4 = nn.Conv2d(384, 384, 3, padding=1, groups=2)
+        self.conv5 = nn.Conv2d(384, 256, 3, padding=1, groups=2)
+        for conv, bias in (self.conv1, 0), (self.conv2, 1), (self.conv3, 0), (self.conv4, 1), (self.conv5, 1):
+            caffe_init(conv, 0.01, bias)
+        self.pool, self.norm = nn.MaxPool2d(3, 2, ceil_mode=True), nn.LocalResponseNorm(5, 1e-4, 0.75)
+
+    def maps(self, images: Tensor) -> Iterator[Tensor]:
+        yield (x := self.conv1(images).relu())
+        yield (x := self.conv2(self.norm(self.pool(x))).relu())
+        yield (x := self.conv3(self.norm(self.pool(x))).relu())
+        yield (x := self.conv4(x).relu())
+        yield (x := self.conv5(x).relu())
+        yield self.pool(x)
+
+
+def caffe_init(layer: nn.Conv2d | nn.Linear, deviation: float, bias: float) -> None:
+    assert layer.bias is not None
+    nn.init.normal_(layer.weight, std=deviation)
+    nn.init.constant_(layer.bias, bias)

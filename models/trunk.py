@@ -1,0 +1,22 @@
+"""A trunk: images in, one pooled vector out."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+
+class Trunk(nn.Module):
+    width: int  # of the pooled output
+    layers: tuple[str, ...]  # the names of the maps that `maps` yields
+    size: int  # the image side that it is meant for
+
+    def maps(self, images: Tensor) -> Iterator[Tensor]:
+        """(B, 3, H, W) -> each layer's (B, C, h, w), computed only as far as they are taken."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor, layer: str | None = None, pool: int = 1) -> Tensor:
+        """(B, 3, H, W) -> (B, C * pool²): `layer`, by default the last, averaged down to that side."""
+        maps = self.maps(images)
+        for _ in range(self.layers.index(layer or self.layers[-1])):
+            next(maps)
+        return nn.functional.adaptive_avg_pool2d(next(maps), pool).flatten(1)

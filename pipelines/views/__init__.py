@@ -1,0 +1,9 @@
+"""The views that a loader makes of each image, as settings that turn into a plan."""
+
+from .base import Views
+from .counting import CountingViews
+from .crops import CropViews, EvalView, RotationViews
+from .jigsaw import JigsawViews
+from .pirl import PirlViews
+
+__all__ = ["CountingViews", "CropViews", "EvalView", "JigsawViews", "PirlViews", "RotationViews", "Views"]

@@ -1,0 +1,105 @@
+"""What all views have, and the colour changes that most of them share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, pad
+
+from ...shards import NinefoldError
+from .. import plan
+from ..draws import Draws
+from ..plan import Floats, Ints, Plan, Upload
+from ..settings import require
+
+MAX_CANVAS = 4096  # a pixel's index must be exact in the plan's float32
+BLUR_SIGMAS, BLUR_REACH = (0.1, 2.0), 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Views(ABC):
+    training: ClassVar[bool] = True  # shuffled, full batches; otherwise every sample, in id order
+
+    size: int = 224  # the side of a whole image's view, and so the size that the trunk is evaluated at
+
+    def __post_init__(self) -> None:
+        require(self, "views.", {"size": (1, MAX_CANVAS)})
+
+    @abstractmethod
+    def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan: ...
+
+
+def require_scale(name: str, scale: tuple[float, float]) -> None:
+    if not 0 < scale[0] <= scale[1] <= 1:
+        raise NinefoldError(f"views.{name} is {list(scale)}, but must rise from above 0 to at most 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColouredViews(Views):
+    """Views of which each piece draws its own colours and flip. The defaults are PIRL's."""
+
+    scale: tuple[float, float] = (0.08, 1.0)  # the share of the source's area that a crop covers
+    colour: float = 1.0  # the chance of the next four
+    brightness: float = 0.4
+    contrast: float = 0.4
+    saturation: float = 0.4
+    hue: float = 0.2
+    photometric: float = 0.66  # the chance of posterise, sharpness, solarise and autocontrast
+    greyscale: float = 0.2
+    blur: float = 0.0
+    flip: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "views.", {"brightness contrast saturation": (0, 10), "hue": (0, 0.5)})
+        require(self, "views.", {"colour photometric greyscale blur flip": (0, 1)})
+        require_scale("scale", self.scale)
+
+    def crop(self, draws: Draws, widths: Ints, heights: Ints) -> plan.ViewPlan:
+        """One random resized crop, perhaps flipped."""
+        zeros = np.zeros(len(widths), np.int64)
+        whole = plan.place(self.size, self.size, zeros, zeros, flips=draws.coin("flip", self.flip))
+        return plan.ViewPlan(
+            self.size, plan.random_boxes(draws, widths, heights, self.scale), self.size, whole
+        )
+
+    def coloured(self, draws: Draws, made: Plan) -> Plan:
+        """Draws the colours of every piece of the plan."""
+        sigmas = {}
+        for name, view in made.views.items():
+            own, pieces, shape = draws.within(name), view.pieces, view.pieces.shape[1:-1]
+            plan.draw_jitter(own, pieces, (self.brightness, self.contrast, self.saturation, self.hue))
+            pieces[~own.coin("colour", self.colour, *shape), plan.OPS : plan.OPS + 4] = plan.SKIP
+            plan.draw_photometric(own, pieces, self.photometric)
+            pieces[..., plan.GREY] = own.coin("grey", self.greyscale, *shape)
+            if self.blur:
+                sigmas[name] = own.uniform("sigma", *BLUR_SIGMAS, *shape) * own.coin(
+                    "blur", self.blur, *shape
+                )
+        return replace(made, finish=partial(_blur_all, sigmas)) if sigmas else made
+
+
+def _blur_all(sigmas: dict[str, Floats], views: dict[str, Tensor], upload: Upload) -> dict[str, Tensor]:
+    for name, view in views.items():
+        if len(rows := np.flatnonzero(sigmas[name])):
+            pieces, chosen = view.view(-1, *view.shape[-3:]), upload(rows)
+            pieces.index_copy_(
+                0, chosen, blur(pieces.index_select(0, chosen), sigmas[name].flat[rows], upload)
+            )
+    return views
+
+
+def blur(pieces: Tensor, sigmas: Floats, upload: Upload) -> Tensor:
+    """(N, 3, H, W) under a Gaussian for each, with edges repeated. It commutes with normalising."""
+    weights = np.exp(-0.5 * (np.arange(-BLUR_REACH, BLUR_REACH + 1) / sigmas[:, None]) ** 2)
+    weights = np.where(weights > 1e-8, weights, 0) / weights.sum(1, keepdims=True)  # denormals are slow
+    kernels = upload(weights.astype(np.float32).repeat(3, 0))[:, None, None]
+    planes = pieces.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    planes = pad(planes, (BLUR_REACH,) * 4, mode="replicate")
+    return conv2d(conv2d(planes, kernels, groups=len(kernels)), kernels.mT, groups=len(kernels))[0].unflatten(
+        0, (-1, 3)
+    )

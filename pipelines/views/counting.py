@@ -1,0 +1,76 @@
+"""Learning to Count's views: an image at half size, and its four quadrants."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...shards import NinefoldError
+from .. import plan
+from ..draws import Draws
+from ..plan import Ints, Plan, Upload, ViewPlan
+from ..settings import require
+from .base import Views
+
+_AT = np.arange(8) - 3.5  # where the source's pixels lie, seen from a pixel of the half
+_LANCZOS = np.sinc(_AT) * np.sinc(_AT / 4)
+_BOX = [0, 0, 0, 0.5, 0.5, 0, 0, 0]
+# OpenCV's bilinear, bicubic, Lanczos and area filters at a factor of 2, where the first and last are equal.
+FILTERS = np.array([_BOX, [0, 0, -3 / 32, 19 / 32, 19 / 32, -3 / 32, 0, 0], _LANCZOS / _LANCZOS.sum(), _BOX])
+
+
+@cache
+def _halvings(size: int) -> NDArray[np.float32]:
+    """(filters, size / 2, size): each filter as a matrix, with the edge pixels repeated."""
+    matrices, rows = np.zeros((len(FILTERS), size // 2, size), np.float32), np.arange(size // 2)
+    for tap, weights in enumerate(FILTERS.T):
+        matrices[:, rows, (2 * rows + tap - 3).clip(0, size - 1)] += weights[:, None]
+    return matrices
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountingViews(Views):
+    """`"half"` (B, 3, size / 2, size / 2) and `"quadrants"` (B, 4, 3, size / 2, size / 2), of one crop.
+
+    Targets: `"grey"` (B,), 1 where all five are greyscale, and `"filter"` (B,), the row of `FILTERS`.
+    """
+
+    greyscale: float = 0.67
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "views.", {"greyscale": (0, 1)})
+        if self.size % 2:
+            raise NinefoldError(f"views.size is {self.size}, but must be even to be halved.")
+
+    def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan:
+        zeros = np.zeros(len(widths), np.int64)
+        boxes = plan.square_boxes(draws, widths, heights, 224 / 256, central=True)
+        grey, filters = draws.coin("grey", self.greyscale), draws.integers("filter", 0, len(FILTERS) - 1)
+        view = ViewPlan(self.size, boxes, self.size, plan.place(self.size, self.size, zeros, zeros))
+        return Plan(
+            {"image": view},
+            {"grey": grey.astype(np.int64), "filter": filters},
+            partial(self._split, grey, filters),
+        )
+
+    def _split(
+        self, grey: NDArray[np.bool_], filters: Ints, views: dict[str, Tensor], upload: Upload
+    ) -> dict[str, Tensor]:
+        # Grey is the plain mean of the channels: on normalised values, one affine map of each pixel.
+        mean, deviation = np.array(plan.MEAN), np.array(plan.STD)
+        mixing = np.where(grey[:, None, None], np.outer(deviation / 3, 1 / deviation), np.eye(3))
+        offset = np.where(grey[:, None, None], (mean.mean() - mean) / deviation, 0)
+        pixels = views["image"].permute(0, 2, 3, 1).flatten(1, 2)
+        mixed = torch.baddbmm(
+            upload(offset.astype(np.float32)).mT, upload(mixing.astype(np.float32)).mT, pixels.mT
+        )
+        image, side = mixed.unflatten(2, (self.size, self.size)), self.size // 2
+
+        halving = upload(_halvings(self.size)[filters])
+        narrow = (image.flatten(1, 2) @ halving.mT).unflatten(1, (3, self.size))
+        quadrants = image.unflatten(2, (2, side)).unflatten(4, (2, side)).permute(0, 2, 4, 3, 5, 1)
+        return {"half": halving[:, None] @ narrow, "quadrants": quadrants.flatten(1, 2).movedim(-1, 2)}

@@ -1,0 +1,21 @@
+"""The methods, by the name that a recipe gives as `method.name`."""
+
+from .base import Classifier, Context, Method, MethodSettings, Outcome
+from .counting import CountingSettings
+from .jigsaw import JigsawSettings
+from .pirl import PirlSettings
+from .rotnet import RotNetSettings
+from .supervised import SupervisedSettings
+
+METHODS: dict[str, type[MethodSettings]] = {
+    kind.name: kind
+    for kind in (PirlSettings, JigsawSettings, RotNetSettings, CountingSettings, SupervisedSettings)
+}
+
+
+def register(kind: type[MethodSettings]) -> None:
+    """Lets recipes name a method of your own. A recipe cannot import one: it would be running code."""
+    METHODS[kind.name] = kind
+
+
+__all__ = ["METHODS", "Classifier", "Context", "Method", "MethodSettings", "Outcome", "register"]

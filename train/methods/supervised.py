@@ -1,0 +1,32 @@
+"""Plain classification: the baseline that the other methods are held against."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from ...pipelines import Batch, CropViews, Views
+from ...shards import NinefoldError
+from .base import Classifier, Context, Headed, MethodSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisedSettings(MethodSettings):
+    views: ClassVar[type[Views]] = CropViews
+    labelled: ClassVar[bool] = True
+
+    name: str = "supervised"
+
+    def build(self, context: Context) -> "Supervised":
+        if context.classes < 2:
+            raise NinefoldError(
+                "Supervised training needs labels of two classes or more. Put each class in a folder of its "
+                "own, or pack the data with `ninefold shards build --labels FILE`."
+            )
+        network = Headed(context.trunk, nn.Linear(context.trunk.width, context.classes), "crop0")
+        return Supervised(context.trunk, network, context.classes)
+
+
+class Supervised(Classifier):
+    def answers(self, batch: Batch) -> Tensor:
+        return batch.labels

@@ -23,7 +23,16 @@ GRAPH = f"{STEP}, `cuda_graph=true`"
 SHARED, OWN, GATHER = "ours, shared negatives", "ours, per-sample negatives", "VISSL-style gather"
 COPY, RENDER = "plain copy", "render, full recipe, bfloat16"
 NCE_BATCHES = 32, 128
-METHOD_RECIPES = ("pirl-rotation", "pirl-improved", "npid", "jigsaw", "rotnet", "counting", "supervised")
+METHOD_RECIPES = (
+    "pirl-rotation",
+    "pirl-improved",
+    "npid",
+    "jigsaw",
+    "rotnet",
+    "counting",
+    "jigsaw-vit",
+    "supervised",
+)
 
 _FFCV_OMITS = "two crops, each coloured as a whole; no hue, greyscale, tile offsets or shuffle"
 PEERS: dict[str, tuple[loaders.Source, tuple[str, ...], str]] = {

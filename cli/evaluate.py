@@ -10,7 +10,7 @@ from .charts import photo_format, save_photo
 from .console import err, out, print_json, progress_bar
 from .options import Data, Json, Layer, ModelName, Overrides, joined
 
-TASKS = ("knn", "pretext", "counts")
+TASKS = ("knn", "pretext", "counts", "attention")
 
 
 def evaluate(
@@ -23,11 +23,11 @@ def evaluate(
     layer: Layer = None,
     overrides: Overrides = None,
     as_json: Json = False,
-    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="For counts: the picture.")] = Path(
-        "counts.png"
+    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="For counts and attention.")] = Path(
+        "picture.png"
     ),
 ) -> None:
-    """Score a trunk on labelled images (knn), or a run on its own task (pretext, counts)."""
+    """Score a trunk on labelled images (knn), a run on its own task (pretext), or draw what it learnt."""
     if task not in TASKS:
         raise NinefoldError(f"There is no task {task!r}. Choose from: {', '.join(TASKS)}.")
     if task != "knn":
@@ -39,8 +39,8 @@ def evaluate(
 
 
 def _own_task(task: str, run: Path, val: list[str], overrides: list[str], as_json: bool, file: Path) -> None:
-    from ..evaluate import FeatureSettings
-    from ..evaluate.pretext import count_picture, load_method, pretext
+    from ..evaluate import FeatureSettings, pictures
+    from ..evaluate.pretext import load_method, pretext
     from ..pipelines import pick_device
     from ..shards import open_dataset
     from ..train.config import settings_from
@@ -50,9 +50,9 @@ def _own_task(task: str, run: Path, val: list[str], overrides: list[str], as_jso
     recipe, method = load_method(run, device)
     with progress_bar() as bar:
         dataset = open_dataset(val, progress=bar)
-        if task == "counts":
-            kind = photo_format(file)
-            return save_photo(count_picture(recipe, method, dataset, settings, device), file, kind)
+        if task != "pretext":
+            kind, draw = photo_format(file), pictures.counts if task == "counts" else pictures.attention
+            return save_photo(draw(recipe, method, dataset, settings), file, kind)
         score = pretext(recipe, method, dataset, settings, device, bar)
     if as_json:
         print_json({"task": task, "method": recipe.method.name} | score)

@@ -11,6 +11,7 @@ from ..pipelines.plan import MEAN, STD
 from ..shards import NinefoldError
 from ..shards.files import atomic_write
 from ..train import Model, storage
+from ..train.config import shareable
 from ..train.weights import STOCK, card_path
 
 FORMATS = ("torchvision",)
@@ -63,9 +64,7 @@ def export(model: Model, out: Path, format: str = "torchvision") -> Path:
         },
         "load": loading_code(model, out.name).splitlines(),
         "step": model.step,
-        "recipe": {
-            key: value for key, value in model.recipe.items() if key != "model.init"
-        },  # that one is a path
+        "recipe": shareable(model.recipe),
     }
     storage.save(weights, out)
     with atomic_write(card_path(out)) as file:

@@ -1,8 +1,21 @@
 """A trunk: images in, one pooled vector out."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor, nn
+
+
+class UnknownTrunk(ValueError):
+    """The message gives the fix."""
+
+
+def import_timm() -> Any:
+    try:
+        import timm
+    except ImportError as error:
+        raise UnknownTrunk("This trunk needs timm. In ninefold's checkout: pip install '.[timm]'") from error
+    return timm
 
 
 class Trunk(nn.Module):

@@ -8,11 +8,8 @@ from torchvision.models import resnet
 from torchvision.ops import Conv2dNormActivation
 
 from .alexnet import AlexNet
-from .trunk import Trunk
-
-
-class UnknownTrunk(ValueError):
-    """The message gives the fix."""
+from .trunk import Trunk, UnknownTrunk, import_timm
+from .vit import Vit
 
 
 def _pad_single_pixel(_conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -72,18 +69,13 @@ class TimmTrunk(Trunk):
 
     def __init__(self, name: str, pretrained: bool) -> None:
         super().__init__()
-        try:
-            import timm
-        except ImportError as error:
-            raise UnknownTrunk(
-                "timm is not installed. In ninefold's checkout: pip install '.[timm]'"
-            ) from error
+        timm = import_timm()
         if ":" in name or not timm.is_model(name):  # a prefix would fetch a model's definition from elsewhere
             raise UnknownTrunk(f"timm has no model {name!r}. `timm.list_models()` lists them.")
         any_size = (
             {"dynamic_img_size": True} if name.startswith(("vit_", "deit")) else {}
         )  # tiles are smaller
-        model: Any = timm.create_model(name, pretrained, num_classes=0, **any_size)  # type: ignore[arg-type]
+        model: Any = timm.create_model(name, pretrained, num_classes=0, **any_size)
         self.model, self.width, self.size = (
             model,
             model.head_hidden_size,
@@ -129,6 +121,10 @@ TRUNKS: dict[str, Callable[[], Trunk]] = {
     "resnet50-c2x": lambda: ResNet(_Doubled(resnet.Bottleneck, [3, 4, 6, 3])),
     "alexnet": lambda: AlexNet(stride=4),
     "alexnet-cfn": lambda: AlexNet(stride=2),
+    "deit-tiny": lambda: Vit(192, heads=3),
+    "deit-small": lambda: Vit(384, heads=6),
+    "deit-base": lambda: Vit(768, heads=12),
+    "deit-micro": lambda: Vit(96, heads=3, depth=4, size=48, patch=8),  # for CPUs
     "small": SmallTrunk,
 }
 

@@ -4,13 +4,14 @@ from .batch import Batch
 from .factory import make_loader, pick_device
 from .loader import Loader
 from .settings import BACKENDS, LoaderSettings
-from .views import CountingViews, CropViews, EvalView, JigsawViews, PirlViews, RotationViews, Views
+from .views import CountingViews, CropViews, DeitViews, EvalView, JigsawViews, PirlViews, RotationViews, Views
 
 __all__ = [
     "BACKENDS",
     "Batch",
     "CountingViews",
     "CropViews",
+    "DeitViews",
     "EvalView",
     "JigsawViews",
     "Loader",

@@ -14,7 +14,7 @@ class Batch:
     labels: Tensor  # int64, -1 where there is none
     valid: Tensor  # bool: false for a bad sample, whose pixels are borrowed from a neighbour
     views: dict[str, Tensor]  # normalised, channels last in memory
-    targets: dict[str, Tensor]  # int64: what a pretext task predicts
+    targets: dict[str, Tensor]  # what a pretext task predicts
 
     def __len__(self) -> int:
         return len(self.ids)

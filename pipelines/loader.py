@@ -149,6 +149,8 @@ class Loader:
                 views = {name: self._packed(view) for name, view in job.plan.finish(views, upload).items()}
         labels = self.dataset.labels[job.ids].astype(np.int64)
         targets = {name: upload(target) for name, target in job.plan.targets.items()}
+        if (partners := job.plan.partners) is not None:
+            targets["partner"], valid = upload(job.ids[partners]), valid & valid[partners]
         return Batch(upload(job.ids), upload(labels), upload(valid), views, targets)
 
     def _packed(self, view: torch.Tensor) -> torch.Tensor:

@@ -46,9 +46,10 @@ class ViewPlan:
 @dataclass(frozen=True)
 class Plan:
     views: dict[str, ViewPlan]
-    targets: dict[str, Ints] = field(default_factory=dict)  # what a pretext task predicts
+    targets: dict[str, NDArray[Any]] = field(default_factory=dict)  # what a pretext task predicts
     # What the render kernels do not do, as batched torch code on the rendered float32 views.
     finish: Callable[[dict[str, Tensor], Upload], dict[str, Tensor]] | None = None
+    partners: Ints | None = None  # (B,): the row that `finish` mixes into each
 
 
 def random_boxes(draws: Draws, widths: Ints, heights: Ints, scale: tuple[float, float]) -> Floats:

@@ -72,7 +72,7 @@ def contact_sheet(loader: Loader, count: int) -> Image.Image:
             titles = zip(["source", *batch.views], ["black", *COLOURS], strict=False)
             for column, (title, colour) in enumerate(titles):
                 draw.text((left + column * (CELL + GUTTER), MARGIN), title, colour, font)
-        if not batch.valid[row]:
+        if sample in loader.bad:
             draw.text(
                 (left, top + CELL // 2),
                 f"Bad sample, masked in training: {loader.bad[sample][:70]}",

@@ -26,7 +26,7 @@ class NoHostOperands(TorchDispatchMode):
             or (indexed and any(x.dtype == torch.bool for x in tensors[1:]))
         ):
             raise HostSync(op)
-        return None if "_fused_sgd_" in str(op) else op(*args, **kwargs or {})  # it has no meta kernel
+        return None if "_fused_" in str(op) else op(*args, **kwargs or {})  # it has no meta kernel
 
 
 class NoHostData(TorchFunctionMode):
@@ -44,6 +44,7 @@ def step_on_meta(loader, step, monkeypatch, fault=lambda x: None):
     method.network.to("meta"), method.memory.to("meta")
     method.network.register_forward_hook(lambda _module, _views, outputs: (fault(outputs), outputs)[1])
     monkeypatch.setattr(sys.modules["torch.optim.sgd"], "_device_dtype_check_for_fused", lambda *_: None)
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None)
     step = Step(method, step.recipe, step.ranks)  # SGD's constructor reads the rate, which meta cannot
     step.number, step.lr, step.totals = (x.to("meta") for x in (step.number, step.lr, step.totals))
     step.bias_lr = step.lr

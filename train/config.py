@@ -14,7 +14,7 @@ import tomli_w
 
 from ..shards import NinefoldError
 from .methods import METHODS
-from .recipe import Recipe
+from .recipe import PATHS, Recipe
 
 T = TypeVar("T")
 MAX_RECIPE_BYTES = 1 << 20
@@ -97,6 +97,11 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting by its dotted key, without those that are unset."""
     return dict(_dotted(dataclasses.asdict(settings)))
+
+
+def shareable(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted settings without the user's paths."""
+    return {key: "(given)" if value and key in PATHS else value for key, value in flat.items()}
 
 
 def to_toml(settings: Any) -> str:

@@ -10,11 +10,11 @@ from ..models import Trunk
 from ..pipelines.trace import span
 from ..shards import Dataset, Progress
 from .meter import Meter
+from .optimizer import learning_rate
 from .ranks import Ranks
 from .recipe import Recipe
 from .run import Metrics, Run
 from .setup import build_loader, build_step
-from .step import learning_rate
 from .stop import StopSignal
 
 log = logging.getLogger("ninefold")

@@ -29,6 +29,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
+    name: Literal["sgd", "adamw"] = "sgd"
     lr: float = 0.03  # for a batch of 256; it scales with batch_size
     final_lr: float = 0.001  # where the cosine ends, as a share of lr
     drops: tuple[float, ...] = ()  # in place of the cosine: epochs at which the rate drops,
@@ -37,13 +38,18 @@ class OptimizerSettings:
     warmup_epochs: float = 0
     warmup_from: float = 0  # as a share of lr
     bias_lr: float = 1  # of biases and batch norm, as a multiple of lr
-    momentum: float = 0.9
+    momentum: float = 0.9  # AdamW's first beta
+    beta2: float = 0.999
     nesterov: bool = False
     weight_decay: float = 1e-4  # not on biases or batch norm
 
     def __post_init__(self) -> None:
         require(self, "optimizer.", {"lr drop_every warmup_epochs bias_lr weight_decay": (0, math.inf)})
-        require(self, "optimizer.", {"final_lr drop_factor warmup_from": (0, 1), "momentum": (0.001, 0.9999)})
+        require(
+            self,
+            "optimizer.",
+            {"final_lr drop_factor warmup_from": (0, 1), "momentum beta2": (0.001, 0.9999)},
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,3 +103,4 @@ FREE_ON_RESUME = (
     "max_steps", "micro_batch", "device", "precision", "compile", "cuda_graph", "rank_timeout", "log_every",
     "checkpoint_every", "checkpoints_kept", "snapshot_every", "knn_every", "model.sync_batch_norm", "loader.",
 )  # fmt: skip
+PATHS = ("model.init", "method.first", "method.second")

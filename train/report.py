@@ -11,7 +11,7 @@ import numpy as np
 from ..pipelines import Loader
 from ..shards.files import atomic_write
 from ..shards.machine import new_figure
-from .config import flatten
+from .config import flatten, shareable
 from .ranks import Ranks
 from .recipe import Recipe
 
@@ -76,7 +76,7 @@ def write_report(
         cards["Images a second"] = f"{statistics.median(row['images_per_second'] for row in rows):,.0f}"
         cards["Data wait"] = f"{statistics.median(row['data_wait'] for row in rows):.1%}"
         cards["Bad samples"] = f"{rows[-1]['bad_samples']:,}"
-    settings = flatten(recipe) | ({"model.init": "(existing weights)"} if recipe.model.init else {})
+    settings = shareable(flatten(recipe))
     summary = (
         f"{recipe.model.trunk} trunk, {len(loader.dataset):,} images, {ranks.size} x {ranks.device.type}, "
         f"{loader.settings.backend} backend. Speed and data wait are medians."

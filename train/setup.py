@@ -45,11 +45,18 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
     """
     device, samples = ranks.device, samples or len(loader.dataset)
     _check(recipe, samples, ranks)
+    if recipe.method.labelled and class_count(loader.dataset) < 2:
+        raise NinefoldError(
+            f"{recipe.method.name} needs labels of two classes or more. Put each class in a folder of its own, "
+            "or pack the data with `ninefold shards build --labels FILE`."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
         trunk = new_trunk(recipe.model.trunk)
         method = recipe.method.build(
-            Context(trunk, recipe.views, samples, class_count(loader.dataset), recipe.seed)
+            Context(
+                trunk, recipe.views, samples, loader.dataset.labels, class_count(loader.dataset), recipe.seed
+            )
         )
     if init and recipe.model.init:
         model = load_model(recipe.model.init)

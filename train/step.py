@@ -1,11 +1,9 @@
 """One optimiser step, from a batch on the device to an updated bank, without a word to the host."""
 
-import math
 import os
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +13,7 @@ from ..pipelines import Batch
 from ..pipelines.draws import keys
 from ..shards.machine import cache_dir
 from .methods import Method, Outcome
+from .optimizer import make_optimizer
 from .ranks import Ranks
 from .recipe import Precision, Recipe
 
@@ -30,24 +29,10 @@ def dtype_for(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
-def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
-    """For step number `step`, from 0: a linear warm-up, then drops or a cosine to the end of `epochs`."""
-    settings = recipe.optimizer
-    peak, warmup = settings.lr * recipe.batch_size / 256, round(settings.warmup_epochs * steps_per_epoch)
-    if step < warmup:
-        return peak * (settings.warmup_from + (1 - settings.warmup_from) * (step + 1) / warmup)
-    if settings.drops or settings.drop_every:
-        epoch = step / steps_per_epoch
-        drops = sum(epoch >= drop for drop in settings.drops) + epoch // (settings.drop_every or math.inf)
-        return peak * settings.drop_factor**drops
-    cosine = (1 + math.cos(math.pi * (step - warmup) / max(recipe.epochs * steps_per_epoch - warmup, 1))) / 2
-    return peak * (settings.final_lr + (1 - settings.final_lr) * cosine)
-
-
 class Step:
     def __init__(self, method: Method, recipe: Recipe, ranks: Ranks) -> None:
         self.method, self.recipe, self.ranks = method, recipe, ranks
-        device, settings = ranks.device, recipe.optimizer
+        device = ranks.device
         self.bf16 = dtype_for(recipe.precision, device) == torch.bfloat16
         # Everything that changes from step to step is a tensor that stays in place, as a CUDA graph needs.
         self.number = torch.zeros((), dtype=torch.int64, device=device)
@@ -56,17 +41,7 @@ class Step:
         self.measured: set[str] = set()  # the totals that this method gives
 
         self.parameters = list(method.network.parameters())
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "lr": self.bias_lr},
-        ]
-        self.optimizer = torch.optim.SGD(
-            groups, self.lr, settings.momentum, nesterov=settings.nesterov, fused=True
-        )
-        # Made now, and not by the first step, so that every step is the same program.
-        self.momenta = {name: torch.zeros_like(p) for name, p in method.network.named_parameters()}
-        for parameter, momentum in zip(self.parameters, self.momenta.values(), strict=True):
-            self.optimizer.state[parameter]["momentum_buffer"] = momentum
+        self.optimizer, self.momenta = make_optimizer(method.network, recipe.optimizer, self.lr, self.bias_lr)
 
         network: nn.Module = method.network
         if ranks.size > 1:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.transforms.functional import to_tensor
 
-from ninefold.pipelines import CountingViews, JigsawViews, PirlViews, RotationViews
+from ninefold.pipelines import CountingViews, DeitViews, JigsawViews, PirlViews, RotationViews
 from ninefold.pipelines.plan import MEAN, STD
 from ninefold.pipelines.views.base import ColouredViews
 from ninefold.pipelines.views.permutations import permutation_set
@@ -124,8 +124,21 @@ def _counting(views: CountingViews) -> Maker:
     return make
 
 
+def _deit(views: DeitViews) -> Maker:
+    """Less work than ours: no mixup or CutMix. torchvision's one operation is DeiT's two at half the time."""
+    augment = T.RandAugment(1, 27, interpolation=T.InterpolationMode.BILINEAR)
+    steps = (
+        T.RandomResizedCrop(views.size, views.scale),
+        T.RandomHorizontalFlip(views.flip),
+        augment,
+        NORMALISED,
+    )
+    make = T.Compose([*steps, T.RandomErasing(views.erase, value="random")])
+    return lambda source: {"image": make(source)}
+
+
 def maker_for(views: Any) -> Maker:
-    return {JigsawViews: _jigsaw, RotationViews: _rotations, CountingViews: _counting}.get(
+    return {JigsawViews: _jigsaw, RotationViews: _rotations, CountingViews: _counting, DeitViews: _deit}.get(
         type(views), _coloured
     )(views)
 

@@ -3,7 +3,17 @@
 from .base import Views
 from .counting import CountingViews
 from .crops import CropViews, EvalView, RotationViews
+from .deit import DeitViews
 from .jigsaw import JigsawViews
 from .pirl import PirlViews
 
-__all__ = ["CountingViews", "CropViews", "EvalView", "JigsawViews", "PirlViews", "RotationViews", "Views"]
+__all__ = [
+    "CountingViews",
+    "CropViews",
+    "DeitViews",
+    "EvalView",
+    "JigsawViews",
+    "PirlViews",
+    "RotationViews",
+    "Views",
+]

@@ -29,6 +29,10 @@ class Views(ABC):
     def __post_init__(self) -> None:
         require(self, "views.", {"size": (1, MAX_CANVAS)})
 
+    def held_out(self) -> "Views":
+        """What a method is scored on."""
+        return self
+
     @abstractmethod
     def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan: ...
 

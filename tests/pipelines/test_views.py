@@ -10,7 +10,15 @@ import torchvision.transforms.v2.functional as F
 from PIL import Image
 from support import COLOURLESS, DEVICE, ON_GPU, encoded, levels, need, pack, small_views, texture
 
-from ninefold.pipelines import CountingViews, CropViews, JigsawViews, RotationViews, make_loader, plan
+from ninefold.pipelines import (
+    CountingViews,
+    CropViews,
+    DeitViews,
+    JigsawViews,
+    RotationViews,
+    make_loader,
+    plan,
+)
 from ninefold.pipelines.check import compare_with_cpu
 from ninefold.pipelines.draws import Draws
 from ninefold.pipelines.views.permutations import permutation_set
@@ -168,6 +176,7 @@ def test_blur_is_torchvisions_on_about_half_of_the_pieces(textures):
         RotationViews(size=24),
         CountingViews(size=24),
         CropViews(size=24, crops=3, blur=0.5),
+        DeitViews(size=24, erase=1),
     ],
     ids=lambda views: type(views).__name__,
 )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -19,21 +20,27 @@ from ninefold.pipelines.views.permutations import permutation_set
 from ninefold.shards import NinefoldError, open_dataset
 from ninefold.train import Context, Ranks, load_model, load_recipe, pretrain
 from ninefold.train.config import built_in_recipes
+from ninefold.train.optimizer import learning_rate
 from ninefold.train.setup import build_loader, build_step
-from ninefold.train.step import learning_rate
 from ninefold.train.weights import new_trunk
 
-QUICK = ("batch_size=8", "views.size=24", "device=cpu", "precision=fp32", "loader.threads=1", "log_every=1")
+QUICK = ("batch_size=8", "device=cpu", "precision=fp32", "loader.threads=1", "log_every=1")
 SMALL = [name for name in built_in_recipes() if name.endswith("-small") and name != "pirl-small"]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+def smaller(name):
+    return [] if "vit" in name else ["views.size=24"]
+
+
 def run(name, data, out, *overrides):
-    return pretrain(load_recipe(name, [*QUICK, *overrides]), open_dataset(data), out, Ranks(CPU))
+    return pretrain(
+        load_recipe(name, [*QUICK, *smaller(name), *overrides]), open_dataset(data), out, Ranks(CPU)
+    )
 
 
 def made(name, data, *overrides):
-    recipe = load_recipe(name, [*QUICK, *overrides])
+    recipe = load_recipe(name, [*QUICK, *smaller(name), *overrides])
     loader = build_loader(recipe, open_dataset(data), Ranks(CPU))
     return loader, build_step(recipe, loader, Ranks(CPU))
 
@@ -45,7 +52,10 @@ def _no_report(monkeypatch):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_it_resumes_exactly_and_never_waits_for_the_host(toy, tmp_path, monkeypatch, name):
-    dropout = ["method.dropout=0.5"] if name == "jigsaw-small" else []
+    dropout = {
+        "jigsaw-small": ["method.dropout=0.5"],
+        "jigsaw-vit-small": ["method.drop_path=0.5", "views.mix=1"],
+    }.get(name, [])
     run(name, toy, tmp_path / "a", "max_steps=3", *dropout)
     for stop in 1, 3:
         torch.manual_seed(stop)
@@ -61,8 +71,11 @@ def test_a_full_recipes_network_fits_its_views(toy, name):
     recipe = load_recipe(name, ["batch_size=2", "device=cpu", "precision=fp32", "loader.threads=1"])
     (batch,) = build_loader(recipe, open_dataset(toy), Ranks(CPU)).batches(0, 1)
     with torch.device("meta"):
-        method = recipe.method.build(Context(new_trunk(recipe.model.trunk), recipe.views, 50_000, 4, 0))
+        method = recipe.method.build(
+            Context(new_trunk(recipe.model.trunk), recipe.views, 50_000, np.zeros(9, np.int32), 4, 0)
+        )
     batch = batch.map(lambda x: x.to("meta"))
+    method.memory.to("meta")
     assert method.loss(method.network(batch.views), batch, batch.ids[0]).losses.shape == (2,)
 
 
@@ -186,7 +199,10 @@ def test_supervised_training_learns_and_minds_its_labels(toy, tmp_path):
     relabelled.labels = relabelled.labels[::-1].copy()
     with pytest.raises(NinefoldError, match="other data"):
         pretrain(
-            load_recipe("supervised-small", [*QUICK, "epochs=6"]), relabelled, tmp_path / "run", Ranks(CPU)
+            load_recipe("supervised-small", [*QUICK, "views.size=24", "epochs=6"]),
+            relabelled,
+            tmp_path / "run",
+            Ranks(CPU),
         )
     with pytest.raises(NinefoldError, match="needs labels"):
         run(
@@ -245,7 +261,7 @@ def test_a_method_from_outside_runs_on_two_ranks(toy, tmp_path):
     ]
     settings = [
         word
-        for setting in (*QUICK, "batch_size=16", "epochs=12", "log_every=6")
+        for setting in (*QUICK, "views.size=24", "batch_size=16", "epochs=12", "log_every=6")
         for word in ("--set", setting)
     ]
     subprocess.run(

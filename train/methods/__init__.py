@@ -1,15 +1,25 @@
 """The methods, by the name that a recipe gives as `method.name`."""
 
 from .base import Classifier, Context, Method, MethodSettings, Outcome
+from .coteaching import CoteachingSettings
 from .counting import CountingSettings
 from .jigsaw import JigsawSettings
+from .jigsaw_vit import JigsawVitSettings
 from .pirl import PirlSettings
 from .rotnet import RotNetSettings
 from .supervised import SupervisedSettings
 
 METHODS: dict[str, type[MethodSettings]] = {
     kind.name: kind
-    for kind in (PirlSettings, JigsawSettings, RotNetSettings, CountingSettings, SupervisedSettings)
+    for kind in (
+        PirlSettings,
+        JigsawSettings,
+        RotNetSettings,
+        CountingSettings,
+        JigsawVitSettings,
+        CoteachingSettings,
+        SupervisedSettings,
+    )
 }
 
 

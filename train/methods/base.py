@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ...models import Trunk
@@ -19,7 +21,8 @@ class Context:
     trunk: Trunk
     views: Any  # of its settings' `views` class
     samples: int
-    classes: int  # 0 without labels
+    labels: NDArray[np.int32]  # by id, -1 where there is none
+    classes: int
     seed: int
 
 

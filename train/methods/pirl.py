@@ -117,6 +117,7 @@ class Pirl(Method):
 
     def held_out(self, batch: Batch, twin: Batch) -> tuple[Tensor, Tensor]:
         """Other images have no rows, so the first term must find its image among another view of the batch."""
+        self.network.train()  # running statistics are a mix of the tiles' and the images', and fit neither
         queries, rows = unit(self.network(batch.views)[0]), unit(self.network(twin.views)[-1])
         return (twin.ids[(queries @ rows.T).argmax(1)] == batch.ids).float(), batch.valid
 

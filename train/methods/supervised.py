@@ -6,7 +6,6 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from ...pipelines import Batch, CropViews, Views
-from ...shards import NinefoldError
 from .base import Classifier, Context, Headed, MethodSettings
 
 
@@ -18,11 +17,6 @@ class SupervisedSettings(MethodSettings):
     name: str = "supervised"
 
     def build(self, context: Context) -> "Supervised":
-        if context.classes < 2:
-            raise NinefoldError(
-                "Supervised training needs labels of two classes or more. Put each class in a folder of its "
-                "own, or pack the data with `ninefold shards build --labels FILE`."
-            )
         network = Headed(context.trunk, nn.Linear(context.trunk.width, context.classes), "crop0")
         return Supervised(context.trunk, network, context.classes)
 

@@ -2,12 +2,13 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
 from ..shards.errors import NinefoldError
 from . import demo, evaluate, inspect, profile, shards, train
-from .console import err
+from .console import err, out
 
 app = typer.Typer(
     help="Pretrain image models without labels, at the speed of the accelerator.",
@@ -22,6 +23,23 @@ for command in (
     evaluate.evaluate, evaluate.embed, evaluate.export,
 ):  # fmt: skip
     app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        out.print(f"ninefold {version('ninefold')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 class _Messages(logging.Handler):

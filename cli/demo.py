@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from ..shards.errors import NinefoldError
 from .console import err, out, progress_bar
 from .evaluate import evaluate, export
 from .inspect import preview
 from .train import pretrain
 
-STEPS, BATCH = 700, 64
+STEPS, BATCH = 400, 64
 MOST_PHOTOS, MAX_SIDE = 1000, 256  # so that a large folder of large photos is as quick
 
 
@@ -24,11 +25,15 @@ def demo(
     steps: Annotated[int, typer.Option(min=1, help="How long to train.")] = STEPS,
 ) -> None:
     """Pack, preview, pretrain, evaluate and export, in about a minute on a CPU."""
+    import torch
+
     from ..pipelines.photos import cut_photos
     from ..shards import build
     from ..shards.listing import walk
     from ..shards.names import is_image
+    from ..train import load_recipe
 
+    torch.set_num_threads(1)  # two are little faster at this size, and far slower on a busy machine
     folder = folder or Path("runs", f"demo-{data.resolve().name}" if data else "demo")
     sources = {"train": data} if data else {split: folder / "photos" / split for split in ("train", "val")}
     if not data:
@@ -48,7 +53,9 @@ def demo(
     train, val, run = [shards["train"]], [shards.get("val", shards["train"])], folder / "run"
     labelled = len(set(dataset.labels.tolist()) - {-1}) > 1
 
-    batch = max(min(BATCH, len(dataset)), 2)
+    if len(dataset) < 2:
+        raise NinefoldError(f"{data} holds one photo, and PIRL learns by telling photos apart. Give it more.")
+    batch = min(BATCH, len(dataset))
     epochs = -(-steps // max(len(dataset) // batch, 1))
     settings = [
         f"batch_size={batch}",
@@ -57,12 +64,16 @@ def demo(
         f"knn_every={-(-epochs // 5)}",
     ]
     settings += ["log_every=10", "snapshot_every=0", "compile=false"]  # compiling would outlast the demo
+    if (run / "config.toml").exists() and load_recipe(run / "config.toml").max_steps != steps:
+        raise NinefoldError(f"{folder} holds a demo of another length. Choose another --out, or remove it.")
     preview("pirl", train, folder / "preview.png")
 
     err.print("Pretraining pirl-small.", style="bold")
     pretrain("pirl-small", train, run, val if labelled else None, settings)
     if labelled:
-        evaluate("knn", str(run), val, train)
+        for title, model in ("Untrained", "random:small"), ("Pretrained", str(run)):
+            out.print(f"\n{title}:", style="bold")
+            evaluate("knn", model, val, train)
     else:
         err.print("The photos are not in one folder for each class, so there is no k-NN score.")
     export(str(run), folder / "trunk.pt")

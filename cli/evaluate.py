@@ -73,7 +73,8 @@ def _knn(
     loaded = load_model(model)
     settings = settings_from(KnnSettings, {"size": loaded.size}, overrides or ())
     with progress_bar() as bar:
-        gallery, queries = open_dataset(train, progress=bar), open_dataset(val, progress=bar)
+        gallery = open_dataset(train, progress=bar)
+        queries = gallery if val == train else open_dataset(val, progress=bar)
         with joined(settings.device) as ranks:
             score = knn(loaded.trunk, gallery, queries, settings, ranks, layer=layer, progress=bar)
     if ranks.first and as_json:
@@ -104,6 +105,8 @@ def embed(
     overrides: Overrides = None,
 ) -> None:
     """Write one row of features for each image."""
+    if file.suffix.lower() != ".npz":
+        raise NinefoldError(f"--out is {file}, but must end in .npz, which is the format that embed writes.")
     from ..evaluate import FeatureSettings, extract, save_features
     from ..shards import open_dataset
     from ..train import load_model

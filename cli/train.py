@@ -49,6 +49,11 @@ class LiveLine:
             self._printed = time.monotonic()
 
 
+def _when_interrupted(kind: object, *_: object) -> None:
+    if kind is KeyboardInterrupt:
+        err.print("Stopped without a new checkpoint. The same command resumes from the last one, if any.")
+
+
 @contextmanager
 def trainer(
     first: "Recipe", data: list[str], val: list[str] | None, tensorboard: bool = False
@@ -64,6 +69,7 @@ def trainer(
         progress = line.progress if ranks.first else None
         monitor = knn_monitor(recipe, dataset, held_out, ranks, progress) if held_out else None
         with ExitStack() as stack:
+            stack.push(_when_interrupted)
             extra = (
                 [stack.enter_context(closing(TensorBoardLogger(run / "tensorboard")))] if tensorboard else []
             )
@@ -83,7 +89,7 @@ def trainer(
     with progress_bar() as bar:
         # Before the ranks meet, so that none of them waits in a collective while another indexes.
         dataset = open_dataset(data, progress=bar)
-        held_out = open_dataset(val, progress=bar) if val else None
+        held_out = (dataset if val == data else open_dataset(val, progress=bar)) if val else None
         with joined(first.device, first.rank_timeout) as ranks:
             yield train, ranks.first
 

@@ -15,6 +15,9 @@ from ..train.config import shareable
 from ..train.weights import STOCK, card_path
 
 FORMATS = ("torchvision",)
+_UPRIGHT_RGB = """def upright_rgb(image):
+    image = ImageOps.exif_transpose(image).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")"""
 
 
 def loading_code(model: Model, file_name: str) -> str:
@@ -31,14 +34,20 @@ def loading_code(model: Model, file_name: str) -> str:
             load,
         ]
     steps = f"T.Resize({view.resize}), T.CenterCrop({view.size}), T.ToTensor(), T.Normalize({MEAN}, {STD})"
-    imports = "import torch, torchvision, torchvision.transforms as T"
-    return "\n".join([imports, *build, "model.eval()", f"preprocess = T.Compose([{steps}])"])
+    imports = "import torch, torchvision, torchvision.transforms as T\nfrom PIL import Image, ImageOps"
+    return "\n".join(
+        [imports, *build, "model.eval()", _UPRIGHT_RGB, f"preprocess = T.Compose([upright_rgb, {steps}])"]
+    )
 
 
 def export(model: Model, out: Path, format: str = "torchvision") -> Path:
     """Writes the weights to `out` and the card beside them. Returns the card's path."""
     if format not in FORMATS:
         raise NinefoldError(f"There is no export format {format!r}. Choose from {', '.join(FORMATS)}.")
+    if out.suffix.lower() in (".safetensors", ".onnx", ".json"):
+        raise NinefoldError(
+            f"--out is {out}, but the {format} format is a torch file. End it in .pt or .pth."
+        )
     if model.name not in STOCK:
         raise NinefoldError(
             f"torchvision has no class for {model.name}; it can hold {', '.join(STOCK)}. In Python, "
@@ -54,6 +63,7 @@ def export(model: Model, out: Path, format: str = "torchvision") -> Path:
         "preprocessing": {
             "channels": "RGB",
             "exif_orientation": "applied",
+            "transparency": "over white",
             "resize_shorter_side": EvalView(model.size).resize,
             "interpolation": "bilinear",
             "antialias": True,

@@ -71,7 +71,7 @@ def class_votes(
 def common_labels(train: Dataset, val: Dataset) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
     """Both sets' labels as dense numbers, matched by class name where both sets have names, and their count."""
     ours, theirs = np.asarray(train.labels, np.int64), np.asarray(val.labels, np.int64)
-    for name, labels in ("training", ours), ("validation", theirs):
+    for name, labels in ("validation", theirs), ("training", ours):
         if not (labels >= 0).any():
             raise NinefoldError(
                 f"The {name} data has no labels, which k-NN needs. Put each class in a folder of its own, or "

@@ -4,13 +4,13 @@ from dataclasses import asdict
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from ..models.vit import Vit
 from ..pipelines import EvalView, Loader, make_loader
 from ..pipelines.order import permute
 from ..pipelines.plan import Ints
-from ..pipelines.preview import picture
+from ..pipelines.preview import caption_font, picture
 from ..shards import Dataset, NinefoldError
 from ..train import Method, Recipe
 from ..train.methods.counting import Counter
@@ -22,7 +22,7 @@ Row = list[tuple[Image.Image, str]]  # each image and its caption
 
 def _sheet(rows: dict[str, Row]) -> Image.Image:
     sheet = Image.new("RGB", (SHOWN * (CELL + 4) + 4, len(rows) * (CELL + 44)), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+    draw, font = ImageDraw.Draw(sheet), caption_font(13)
     for number, (title, row) in enumerate(rows.items()):
         draw.text((4, top := number * (CELL + 44) + 2), title, "black", font)
         for column, (image, caption) in enumerate(row):

@@ -31,7 +31,6 @@ def compare_with_cpu(loader: Loader, samples: int = 16) -> Difference:
     with Loader(
         loader.dataset, loader.views, loader.order, settings, torch.device("cpu"), loader.dtype
     ) as reference:
-        reference.bad = loader.bad
         job = loader.read(ids)
         # Only some decoders can shrink a JPEG while they decode it, so here none does.
         job = replace(

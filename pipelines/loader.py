@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ from .workers import Workers
 
 log = logging.getLogger("ninefold")
 NAMED_BAD_SAMPLES = 20  # past this many, bad samples are recorded but not printed
+_BAD: WeakKeyDictionary[Dataset, dict[int, str]] = WeakKeyDictionary()  # shared, so that each is named once
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Loader:
     ) -> None:
         self.dataset, self.views, self.order, self.settings = dataset, views, order, settings
         self.device, self.dtype = device, dtype
-        self.bad: dict[int, str] = {}  # by id: why each bad sample met so far is bad
+        self.bad = _BAD.setdefault(dataset, {})  # by id: why each bad sample met so far is bad
         self._check_bad_share(int(np.count_nonzero(dataset.kinds == Kind.BAD)))
         self.stream = stream_for(device)
         self.workers = Workers(settings.threads or usable_cores(), "worker")

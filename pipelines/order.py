@@ -57,7 +57,7 @@ class Order:
         if self.drop_last and self.batch_size > self.samples:
             raise NinefoldError(
                 f"batch_size is {self.batch_size:,} but the data has only {self.samples:,} samples. "
-                f"Set batch_size to {self.samples:,} or less."
+                f"Lower it, as with --set batch_size={self.samples // self.world_size * self.world_size}."
             )
         if self.drop_last and self.batch_size % self.world_size:
             raise NinefoldError(

@@ -1,6 +1,7 @@
 """A contact sheet: each source image with its crop boxes, beside the views that a loader makes of it."""
 
 import math
+from importlib.metadata import distribution
 
 import numpy as np
 import torch
@@ -13,7 +14,13 @@ from .plan import MEAN, STD, Ints
 
 CELL, MARGIN, CAPTION, GUTTER = 224, 12, 20, 4
 ACROSS = 2  # samples in a row
+_FONT = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
 COLOURS = ("#e8590c", "#1c7ed6", "#2f9e44")
+
+
+def caption_font(size: int) -> ImageFont.FreeTypeFont:
+    """matplotlib's DejaVu, which has the accents, Greek and Cyrillic that Pillow's own font lacks."""
+    return ImageFont.truetype(str(distribution("matplotlib").locate_file(_FONT)), size)
 
 
 def picture(view: Tensor) -> Image.Image:
@@ -22,9 +29,7 @@ def picture(view: Tensor) -> Image.Image:
     return Image.fromarray(pixels.round().clamp(0, 255).byte().numpy())
 
 
-def _grid(
-    pieces: Tensor, cells: list[int] | None, font: ImageFont.FreeTypeFont | ImageFont.ImageFont
-) -> Image.Image:
+def _grid(pieces: Tensor, cells: list[int] | None, font: ImageFont.FreeTypeFont) -> Image.Image:
     """(P, 3, h, w) in reading order, each marked with the cell that it comes from."""
     across = math.ceil(math.sqrt(len(pieces)))
     side = max((CELL + GUTTER) // across - GUTTER, 1)
@@ -56,7 +61,7 @@ def contact_sheet(loader: Loader, count: int) -> Image.Image:
     ids = loader.order.ids(0, 0)[:count]
     (batch,) = loader.load([(ids, 0)])
     batch, job = batch.map(Tensor.cpu), loader.read(ids)
-    font = ImageFont.load_default(13)
+    font = caption_font(12)
     width, height = (1 + len(batch.views)) * (CELL + GUTTER) + MARGIN, CELL + CAPTION + MARGIN
     across = min(ACROSS, len(ids))
     sheet = Image.new(
@@ -67,7 +72,12 @@ def contact_sheet(loader: Loader, count: int) -> Image.Image:
     for row, sample in enumerate(ids.tolist()):
         left, top = MARGIN + row % across * width, MARGIN + CAPTION + row // across * height
         name = loader.dataset.name(sample)
-        draw.text((left, top + CELL + 2), name if len(name) < 80 else f"...{name[-77:]}", "#444444", font)
+        draw.text(
+            (left, top + CELL + 2),
+            name if len(name) < (fits := width // 8) else f"...{name[-fits:]}",
+            "#444444",
+            font,
+        )
         if row < across:
             titles = zip(["source", *batch.views], ["black", *COLOURS], strict=False)
             for column, (title, colour) in enumerate(titles):

@@ -127,6 +127,8 @@ def _read(name: str, folder: Path, children: tuple[str, ...]) -> dict[str, Any]:
         raise NinefoldError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise NinefoldError(f"{path} is not valid TOML: {error}.") from error
+    if not values:
+        raise NinefoldError(f'{path} holds no settings. For the defaults, write: base = "pirl"')
     if "base" in values:
         return _read(str(values.pop("base")), path.parent, (*children, source)) | values
     return values

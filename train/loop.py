@@ -49,10 +49,10 @@ def pretrain(
         per_epoch, done, signal = len(loader), run.start, 0
         total = recipe.epochs * per_epoch
         last = total if recipe.max_steps is None else min(recipe.max_steps, total)
+        spare = f", leaving out {loader.order.dropped} at random" if loader.order.dropped else ""
         log.info(
-            "%s samples: %s steps an epoch, which leave out %d at random. Training on %d x %s.",
-            f"{len(dataset):,}", f"{per_epoch:,}", loader.order.dropped, ranks.size, ranks.device.type,
-        )  # fmt: skip
+            f"Training on {ranks}: {len(dataset):,} samples, in batches of {recipe.batch_size:,}{spare}."
+        )
 
         def score() -> dict[str, float]:
             ranks.copy_from_first(list(step.method.trunk.buffers()))  # running statistics differ by rank

@@ -1,5 +1,6 @@
 """The processes of one job, and the few things that they say to each other."""
 
+import logging
 import os
 import re
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -19,6 +21,7 @@ from ..shards import NinefoldError
 from ..shards.machine import usable_cores
 
 T = TypeVar("T")
+log = logging.getLogger("ninefold")
 
 # Start-up may wait for another rank to index, pack or fetch a whole data set.
 START_TIMEOUT = timedelta(hours=24)
@@ -45,6 +48,10 @@ class Ranks:
     size: int = 1
     group: Any = None  # for device tensors: NCCL on GPUs, gloo on CPUs
     host: Any = None  # gloo, for what must not wait for the device
+
+    def __str__(self) -> str:
+        kind = "GPU" if self.device.type == "cuda" else "CPU"
+        return f"the {kind}" if self.size == 1 else f"{self.size} {kind} ranks"
 
     @property
     def first(self) -> bool:
@@ -145,6 +152,21 @@ def _name_this_attempt(store: dist.Store, rank: int, size: int) -> str:
     return name
 
 
+def _warn_of_busy_cores(device: torch.device) -> None:
+    """torch's threads wait for each other at every operation, so one that must queue for a core stalls all.
+
+    Taking fewer unasked would make a run's rounding depend on what else the machine was doing.
+    """
+    if device.type == "cpu" and (threads := torch.get_num_threads()) > 1:
+        loads = psutil.cpu_percent(0.15, percpu=True)
+        idle = sum(1 - load / 100 for core, load in enumerate(loads) if core in os.sched_getaffinity(0))
+        if idle < threads - 0.75:
+            log.warning(
+                "Other programs leave %.1f cores idle, and torch has %d threads, which can make it tens of times "
+                "slower. If they go on running, start this with OMP_NUM_THREADS=%d.", idle, threads, max(int(idle), 1),
+            )  # fmt: skip
+
+
 @contextmanager
 def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
     """Joins the job that launched this process, if any. A rank that is silent for `timeout` s ends it."""
@@ -158,6 +180,7 @@ def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if size == 1:
+        _warn_of_busy_cores(device)
         yield Ranks(device)
         return
 

@@ -19,7 +19,8 @@ MOST_POINTS = 1000
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: 0 } h1 + p { margin-top: 0; color: #5a6575 }
-dl { display: flex; flex-wrap: wrap; gap: .75rem } dl div { flex: 1 1 8rem; background: #f1f4f8; padding: .6rem .9rem }
+dl { display: flex; flex-wrap: wrap; gap: .75rem }
+dl div { flex: 1 1 6.5rem; background: #f1f4f8; padding: .6rem .9rem }
 dt { color: #5a6575; font-size: .85rem } dd { margin: 0; font-size: 1.4rem; font-weight: 600 }
 svg { width: 100%; height: auto } summary { cursor: pointer; font-weight: 600 }
 td { padding: .1rem 1.5rem .1rem 0; font-family: ui-monospace, monospace; font-size: .85rem }
@@ -55,8 +56,14 @@ def _charts(rows: list[dict[str, Any]]) -> str:
             axes.text(0.5, 0.5, "Train with --val to follow this.", ha="center", transform=axes.transAxes)
         elif key == "knn_top1":
             for untrained in _series(rows, "knn_top1_untrained")[1]:
-                axes.axhline(untrained, color="#8a94a3", linestyle="--", label="before training")
-                axes.legend(frameon=False)
+                axes.axhline(untrained, color="#8a94a3", linestyle="--")
+                axes.annotate(
+                    "before training",
+                    (0.99, untrained),
+                    xycoords=("axes fraction", "data"),
+                    ha="right",
+                    va="bottom",
+                )
     svg = io.StringIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return svg.getvalue()[svg.getvalue().index("<svg") :]
@@ -78,7 +85,7 @@ def write_report(
         cards["Bad samples"] = f"{rows[-1]['bad_samples']:,}"
     settings = shareable(flatten(recipe))
     summary = (
-        f"{recipe.model.trunk} trunk, {len(loader.dataset):,} images, {ranks.size} x {ranks.device.type}, "
+        f"{recipe.model.trunk} trunk, {len(loader.dataset):,} images, {ranks}, "
         f"{loader.settings.backend} backend. Speed and data wait are medians."
     )
     page = f"""<!doctype html>

@@ -62,7 +62,7 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
         model = load_model(recipe.model.init)
         if model.name != recipe.model.trunk:
             raise NinefoldError(
-                f"model.init holds a {model.name}, but model.trunk is {recipe.model.trunk}. "
+                f"model.init holds the trunk {model.name}, but model.trunk is {recipe.model.trunk}. "
                 f"Set model.trunk={model.name}."
             )
         trunk.load_state_dict(model.trunk.state_dict())

@@ -91,10 +91,11 @@ def test_files_build_on_each_other_and_may_come_from_windows(tmp_path):
         (b'base = "r.toml"', "its own base"),
         (b'base = "pirl-smal"', "Did you mean 'pirl-small'"),
         (b"[views]\nepochs = 3", "Did you mean 'epochs'"),
+        (b"", "holds no settings"),
         (b"views = 3", "no setting 'views'"),
         (b"#" * 2**21, "larger than 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     (tmp_path / "r.toml").write_bytes(content)

@@ -12,7 +12,7 @@ from support import CPU, assert_same_run, jpeg, lines, pack, saved, texture, tin
 from ninefold.evaluate import knn_monitor
 from ninefold.models import unit
 from ninefold.shards import NinefoldError, open_dataset
-from ninefold.train import Ranks, load_model, load_recipe
+from ninefold.train import Ranks, load_model, load_recipe, pretrain
 from ninefold.train.checkpoints import folders
 from ninefold.train.meter import Diverged
 from ninefold.train.setup import build_loader, build_step
@@ -236,15 +236,17 @@ def test_init_takes_the_trunk_and_fills_every_bank_row(toy, unbroken, tmp_path, 
 
 
 def test_bad_samples_are_listed_once_and_resume_stays_exact(tmp_path, caplog):
-    files = {f"{i}.jpg": jpeg(texture(i, 32, 32)) for i in range(14)}
-    data = pack(tmp_path, files | {"<b>cut.jpg": files["0.jpg"][:800], "empty.jpg": b""})
+    files = {f"{i % 2}/{i}.jpg": jpeg(texture(i, 32, 32)) for i in range(14)}
+    data = pack(tmp_path, files | {"0/<b>cut.jpg": files["0/0.jpg"][:800], "1/empty.jpg": b""})
     train(data, tmp_path / "whole")
     caplog.clear()
     for stop in 3, 8:
-        train(data, tmp_path / "run", f"max_steps={stop}")
+        dataset, recipe = open_dataset(data), tiny(f"max_steps={stop}")
+        monitor = knn_monitor(recipe, dataset, dataset, Ranks(CPU))
+        pretrain(recipe, dataset, tmp_path / "run", Ranks(CPU), monitor=monitor)
     assert_same_run(tmp_path / "run", tmp_path / "whole")
     listed = lines(tmp_path / "run" / "bad_samples.jsonl")
-    assert sorted(row["sample"].split(": ")[1] for row in listed) == ["<b>cut.jpg", "empty.jpg"]
+    assert sorted(row["sample"].split(": ")[1] for row in listed) == ["0/<b>cut.jpg", "1/empty.jpg"]
     assert caplog.text.count("Masking") == 2
 
     loader = build_loader(tiny(), open_dataset(data), Ranks(CPU))

@@ -161,3 +161,12 @@ def test_a_batch_script_without_srun_is_one_process(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     with ranks_module.join("cpu") as ranks:
         assert (ranks.rank, ranks.size) == (0, 1)
+
+
+@pytest.mark.parametrize(("load", "warned"), [(100.0, True), (0.0, False)])
+def test_busy_cores_are_warned_of(monkeypatch, caplog, load, warned):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2})
+    monkeypatch.setattr("psutil.cpu_percent", lambda *_, percpu: [load, 100.0, 0.0])
+    ranks_module._warn_of_busy_cores(CPU)
+    assert ("OMP_NUM_THREADS=1" in caplog.text) == warned

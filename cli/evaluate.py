@@ -47,15 +47,15 @@ def _own_task(task: str, run: Path, val: list[str], overrides: list[str], as_jso
 
     settings = settings_from(FeatureSettings, {}, overrides)
     device = pick_device(settings.device)
-    recipe, method = load_method(run, device)
+    trained = load_method(run, device)
     with progress_bar() as bar:
         dataset = open_dataset(val, progress=bar)
         if task != "pretext":
             kind, draw = photo_format(file), pictures.counts if task == "counts" else pictures.attention
-            return save_photo(draw(recipe, method, dataset, settings), file, kind)
-        score = pretext(recipe, method, dataset, settings, device, bar)
+            return save_photo(draw(trained.recipe, trained.method, dataset, settings), file, kind)
+        score = pretext(trained, dataset, settings, device, bar)
     if as_json:
-        print_json({"task": task, "method": recipe.method.name} | score)
+        print_json({"task": task, "method": trained.recipe.method.name} | score)
     else:
         out.print(
             f"{score['accuracy']:.1f}% right on {score['val_samples']:,} images; chance is {score['chance']:.1f}%."

@@ -1,11 +1,12 @@
 """How a run does its own task on images that it has not seen."""
 
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..pipelines import make_loader
 from ..shards import Dataset, NinefoldError, Progress
@@ -16,31 +17,37 @@ from ..train.weights import new_trunk
 from .features import FeatureSettings
 
 
-def load_method(run: Path, device: torch.device) -> tuple[Recipe, Method]:
-    """A run's whole network, heads included, in evaluation mode."""
+@dataclass(frozen=True)
+class Trained:
+    recipe: Recipe
+    method: Method  # its whole network, heads included, in evaluation mode
+    classes: int
+    class_names: list[str]  # of a method that uses labels, if they have names
+
+
+def load_method(run: Path, device: torch.device) -> Trained:
     if not (found := checkpoints.newest(run, with_memory=False)):
         raise NinefoldError(f"{run} is not a run folder with a checkpoint. This task needs the heads too.")
     state, recipe = found[0], recipe_from(found[0]["recipe"])
     # The bank and the labels are of no use on other images, so they are made as small as can be.
-    method = recipe.method.build(
-        Context(
-            new_trunk(recipe.model.trunk),
-            recipe.views,
-            2,
-            np.zeros(0, np.int32),
-            state["classes"],
-            recipe.seed,
-        )
-    )
+    trunk, labels = new_trunk(recipe.model.trunk), np.zeros(0, np.int32)
+    method = recipe.method.build(Context(trunk, recipe.views, 2, labels, state["classes"], recipe.seed))
     method.network.load_state_dict(state["network"])
     method.network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    return recipe, method
+    return Trained(recipe, method, state["classes"], state["class_names"])
+
+
+def _labels_as_trained(trained: Trained, val: Dataset) -> NDArray[np.int64]:
+    """Matched by name where both have names. A class that the run does not know is no label."""
+    if trained.class_names and val.classes:
+        numbers = {name: number for number, name in enumerate(trained.class_names)}
+        return np.array([*(numbers.get(name, -1) for name in val.classes), -1])[val.labels]
+    return np.where(val.labels < trained.classes, val.labels, -1).astype(np.int64)
 
 
 @torch.no_grad()
 def pretext(
-    recipe: Recipe,
-    method: Method,
+    trained: Trained,
     val: Dataset,
     settings: FeatureSettings,
     device: torch.device,
@@ -48,17 +55,26 @@ def pretext(
 ) -> dict[str, float]:
     """`accuracy` and `chance`, in per cent, over one epoch."""
     right = total = 0.0
-    size = min(settings.batch_size, len(val))
-    with make_loader(val, recipe.views.held_out(), size, device=device, **asdict(settings.loader)) as loader:
-        pairs = loader.load(
-            (loader.order.ids(0, number), draw) for number in range(len(loader)) for draw in (0, 1)
+    size, views = min(settings.batch_size, len(val)), trained.recipe.views.held_out()
+    labels = torch.from_numpy(_labels_as_trained(trained, val)).to(device)
+    with make_loader(val, views, size, device=device, **asdict(settings.loader)) as loader:
+        draws = 2 if views.training else 1  # random views come twice, for a method that must match them
+        wanted = (
+            (loader.order.ids(0, number), draw) for number in range(len(loader)) for draw in range(draws)
         )
-        with closing(pairs):
-            for done, (batch, twin) in enumerate(zip(pairs, pairs, strict=True), 1):
-                correct, counted = method.held_out(batch, twin)
+        with closing(loader.load(wanted)) as batches:
+            for done, drawn in enumerate(zip(*[batches] * draws, strict=True), 1):
+                batch = replace(drawn[0], labels=labels[drawn[0].ids])
+                correct, counted = trained.method.held_out(batch, drawn[-1])
                 right, total = right + float((correct * counted).sum()), total + int(counted.sum())
                 if progress:
                     progress("Scoring", done, len(loader))
     if not total:
-        raise NinefoldError("No image could be scored. A supervised run needs labelled validation data.")
-    return {"accuracy": 100 * right / total, "chance": 100 * method.chance(size), "val_samples": int(total)}
+        raise NinefoldError(
+            "No image could be scored. A run that uses labels needs images of its own classes."
+        )
+    return {
+        "accuracy": 100 * right / total,
+        "chance": 100 * trained.method.chance(size),
+        "val_samples": int(total),
+    }

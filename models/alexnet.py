@@ -1,6 +1,7 @@
 """Caffe's AlexNet convolutions, which the Jigsaw and Counting papers train."""
 
 from collections.abc import Iterator
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -21,8 +22,11 @@ class AlexNet(Trunk):
         self.conv3 = nn.Conv2d(256, 384, 3, padding=1)
         self.conv4 = nn.Conv2d(384, 384, 3, padding=1, groups=2)
         self.conv5 = nn.Conv2d(384, 256, 3, padding=1, groups=2)
-        for conv, bias in (self.conv1, 0), (self.conv2, 1), (self.conv3, 0), (self.conv4, 1), (self.conv5, 1):
-            caffe_init(conv, 0.01, bias)
+        # The papers' initial weights are for pixels of 0 to 255. On normalised ones, so little of the image
+        # would reach pool5 that bfloat16 would round it away.
+        for conv in self.conv1, self.conv2, self.conv3, self.conv4, self.conv5:
+            nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+            nn.init.zeros_(cast(Tensor, conv.bias))
         self.pool, self.norm = nn.MaxPool2d(3, 2, ceil_mode=True), nn.LocalResponseNorm(5, 1e-4, 0.75)
 
     def maps(self, images: Tensor) -> Iterator[Tensor]:
@@ -32,9 +36,3 @@ class AlexNet(Trunk):
         yield (x := self.conv4(x).relu())
         yield (x := self.conv5(x).relu())
         yield self.pool(x)
-
-
-def caffe_init(layer: nn.Conv2d | nn.Linear, deviation: float, bias: float) -> None:
-    assert layer.bias is not None
-    nn.init.normal_(layer.weight, std=deviation)
-    nn.init.constant_(layer.bias, bias)

@@ -45,6 +45,7 @@ class GraphedStep(Step):
 
             with self._loader_busy:  # a CUDA call from the loader's thread would spoil the capture
                 self._replay = capture(lambda: Step.run(self, self._batch), restore)
+            self.reseed()
         for fixed, new in zip(self._batch.tensors(), batch.tensors(), strict=True):
             fixed.copy_(new)
         self._replay()

@@ -168,6 +168,7 @@ class Run:
         made_from = {
             "data": self._data,
             "classes": class_count(dataset),
+            "class_names": list(dataset.classes) if self.recipe.method.labelled else [],
             "samples": len(dataset),
             "ranks": self.ranks.size,
         }

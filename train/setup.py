@@ -60,7 +60,9 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
         )
     if init and recipe.model.init:
         model = load_model(recipe.model.init)
-        if model.name != recipe.model.trunk:
+        if model.name.removesuffix("-cfn") != recipe.model.trunk.removesuffix(
+            "-cfn"
+        ):  # only a stride differs
             raise NinefoldError(
                 f"model.init holds the trunk {model.name}, but model.trunk is {recipe.model.trunk}. "
                 f"Set model.trunk={model.name}."

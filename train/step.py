@@ -65,10 +65,13 @@ class Step:
         self.number.fill_(number)
         self.lr.fill_(lr)
         self.bias_lr.fill_(lr * self.recipe.optimizer.bias_lr)
-        # For dropout, so that a resumed run draws what an unbroken one does.
-        seed = torch.cuda.manual_seed if batch.ids.is_cuda else torch.default_generator.manual_seed
-        seed(int(keys(self.recipe.seed, number, self.ranks.rank)[0]))
+        self._seed = int(keys(self.recipe.seed, number, self.ranks.rank)[0])
+        self.reseed()
         self.run(batch)
+
+    def reseed(self) -> None:
+        """For dropout, so that a resumed run draws what an unbroken one does."""
+        (torch.cuda.manual_seed if self.number.is_cuda else torch.default_generator.manual_seed)(self._seed)
 
     def run(self, batch: Batch) -> None:
         self.optimizer.zero_grad()

@@ -102,7 +102,9 @@ def blur(pieces: Tensor, sigmas: Floats, upload: Upload) -> Tensor:
     weights = np.exp(-0.5 * (np.arange(-BLUR_REACH, BLUR_REACH + 1) / sigmas[:, None]) ** 2)
     weights = np.where(weights > 1e-8, weights, 0) / weights.sum(1, keepdims=True)  # denormals are slow
     kernels = upload(weights.astype(np.float32).repeat(3, 0))[:, None, None]
-    planes = pieces.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    # Channels last is faster on a CPU. On a GPU it would have cuDNN search anew for each count of pieces.
+    layout = torch.contiguous_format if pieces.is_cuda else torch.channels_last
+    planes = pieces.flatten(0, 1)[None].contiguous(memory_format=layout)
     planes = pad(planes, (BLUR_REACH,) * 4, mode="replicate")
     return conv2d(conv2d(planes, kernels, groups=len(kernels)), kernels.mT, groups=len(kernels))[0].unflatten(
         0, (-1, 3)

@@ -19,6 +19,7 @@ class EvalView(Views):
     training: ClassVar[bool] = False
 
     size: int = 224
+    name: str = "image"
 
     @property
     def resize(self) -> int:
@@ -29,7 +30,7 @@ class EvalView(Views):
         boxes = plan.centre_boxes(widths, heights, self.resize, self.size)
         # With this much detail, scaled JPEG decoding is all but invisible beside torchvision's preprocessing.
         view = ViewPlan(self.size, boxes, self.size, plan.place(self.size, self.size, zeros, zeros), detail=4)
-        return Plan({"image": view})
+        return Plan({self.name: view})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,10 @@ class CropViews(ColouredViews):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self, "views.", {"crops": (1, 64)})
+
+    def held_out(self) -> Views:
+        """One crop is a classifier's, which is scored on the centre. Several are there to be matched."""
+        return EvalView(self.size, "crop0") if self.crops == 1 else self
 
     def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan:
         names = (f"crop{number}" for number in range(self.crops))

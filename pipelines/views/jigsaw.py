@@ -20,12 +20,13 @@ class JigsawViews(Views):
     """`"tiles"` (B, grid², 3, tile, tile), in one of a fixed set of orders.
 
     Targets: `"puzzle"` (B,), the order's number, and `"permutation"` (B, grid²), the cell that each slot's tile
-    comes from. The canvas is a random square of the image with its shorter side at 256/225 of the canvas's.
+    comes from.
     """
 
     grid: int = 3
     tile: int = 64
     permutations: int = 1000
+    crop: float = 225 / 256  # the canvas is a random square of this share of the image's shorter side
     greyscale: float = 0.3  # of the whole image
     flip: float = 0.0  # of the whole image
     gap: int = 11  # against continuing edges: a tile sits at random in a cell this much wider
@@ -35,7 +36,7 @@ class JigsawViews(Views):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self, "views.", {"tile canvas": (2, MAX_CANVAS), "gap channel_shift": (0, MAX_CANVAS)})
-        require(self, "views.", {"greyscale flip": (0, 1)})
+        require(self, "views.", {"greyscale flip": (0, 1), "crop": (0.01, 1)})
         require_set(self.permutations, self.grid)
 
     @property
@@ -51,7 +52,7 @@ class JigsawViews(Views):
             self.canvas, side, tops, np.where(flips, self.canvas - side - lefts, lefts), flips=flips
         )
         pieces[..., plan.GREY] = draws.coin("grey", self.greyscale, 1)
-        boxes = plan.square_boxes(draws, widths, heights, 225 / 256, central=False)
+        boxes = plan.square_boxes(draws, widths, heights, self.crop, central=False)
         finish = partial(self._guard, draws.integers("shift", 0, self.channel_shift, count, 3, 2))
         targets = {"puzzle": puzzles, "permutation": cells}
         guarded = self.normalise or self.channel_shift

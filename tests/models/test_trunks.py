@@ -47,3 +47,11 @@ def test_the_doubled_resnet_has_the_papers_size():
 def test_alexnets_pools_round_up_to_three_by_three(name, side):
     *_, last = TRUNKS[name]().maps(torch.zeros(1, 3, side, side))
     assert last.shape == (1, 256, 3, 3)
+
+
+def test_an_untrained_alexnet_tells_images_apart_in_bfloat16():
+    torch.manual_seed(0)
+    trunk, images = TRUNKS["alexnet-cfn"](), torch.randn(4, 3, 64, 64)
+    exact = trunk(images, pool=3)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (trunk(images, pool=3) - exact).std() < exact.std(0).mean() / 10

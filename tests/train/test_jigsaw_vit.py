@@ -98,7 +98,7 @@ def test_adamw_is_torchs_and_spares_tokens_and_fixed_positions(toy):
 
 def test_label_noise_changes_its_share_to_other_classes():
     labels = np.arange(20_000, dtype=np.int32) % 11 - 1
-    changed = noisy(labels, 10, 0.4, seed=0)
+    changed = noisy(labels, 10, 0.4)
     assert (changed != labels)[labels >= 0].mean() == pytest.approx(0.4, abs=0.01)
     assert np.array_equal(changed < 0, labels < 0) and set(changed[labels == 3]) == set(range(10))
 

@@ -61,7 +61,7 @@ def test_it_resumes_exactly_and_never_waits_for_the_host(toy, tmp_path, monkeypa
         torch.manual_seed(stop)
         run(name, toy, tmp_path / "b", f"max_steps={stop}", *dropout)
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    score = pretext(*load_method(tmp_path / "a", CPU), open_dataset(toy), FeatureSettings(batch_size=16), CPU)
+    score = pretext(load_method(tmp_path / "a", CPU), open_dataset(toy), FeatureSettings(batch_size=16), CPU)
     assert score["val_samples"] == 48 and 0 < score["chance"] <= 50
     step_on_meta(*made(name, toy), monkeypatch)
 
@@ -183,18 +183,37 @@ def test_drops_and_a_warm_up_from_above_zero():
     assert rates("counting", 1.9, 2, 4) == pytest.approx([1e-4, 9e-5, 8.1e-5])
 
 
-def test_a_jigsaw_run_holds_its_permutations_and_logs_accuracy(toy, tmp_path):
-    run("jigsaw-small", toy, tmp_path, "epochs=12", "views.permutations=1")
-    assert saved(tmp_path)["permutations"].tolist() == permutation_set(1, 9).tolist()
-    assert lines(tmp_path / "metrics.jsonl")[-1]["accuracy"] == 100
+def test_jigsaw_solves_an_easy_puzzle_and_saves_its_set(tmp_path):
+    ramps = Image.fromarray(np.dstack([*np.mgrid[:256:4, :256:4], np.zeros((64, 64))]).astype(np.uint8))
+    data = pack(tmp_path, {f"{i}.jpg": jpeg(ramps) for i in range(32)})
+    run(
+        "jigsaw-small",
+        data,
+        tmp_path / "run",
+        "epochs=12",
+        "views.permutations=4",
+        "views.normalise=false",
+        "views.flip=0",
+        "views.greyscale=0",
+    )
+    assert saved(tmp_path / "run")["permutations"].tolist() == permutation_set(4, 9).tolist()
+    assert np.mean([row["accuracy"] for row in lines(tmp_path / "run/metrics.jsonl")[-8:]]) > 90
 
 
 def test_supervised_training_learns_and_minds_its_labels(toy, tmp_path):
     run("supervised-small", toy, tmp_path / "run", "epochs=6")
     assert (
-        pretext(*load_method(tmp_path / "run", CPU), open_dataset(toy), FeatureSettings(), CPU)["accuracy"]
+        pretext(load_method(tmp_path / "run", CPU), open_dataset(toy), FeatureSettings(), CPU)["accuracy"]
         > 90
     )
+    fewer = {f"class{c}/{i}.jpg": jpeg(texture(i, 40, 40, tint=c % 4)) for c in (2, 3, 7) for i in range(3)}
+    score = pretext(
+        load_method(tmp_path / "run", CPU),
+        open_dataset(pack(tmp_path / "fewer", fewer)),
+        FeatureSettings(),
+        CPU,
+    )
+    assert (score["accuracy"], score["val_samples"]) == (100, 6)  # matched by name, without the unknown class
     relabelled = open_dataset(toy)
     relabelled.labels = relabelled.labels[::-1].copy()
     with pytest.raises(NinefoldError, match="other data"):

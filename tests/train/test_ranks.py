@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import CPU, NINEFOLD, lines, saved, sets, tiny
+from support import CPU, NINEFOLD, assert_same_run, lines, saved, sets, tiny
 
 from ninefold.evaluate import FeatureSettings, extract, knn_monitor
 from ninefold.shards import open_dataset
@@ -170,3 +170,11 @@ def test_busy_cores_are_warned_of(monkeypatch, caplog, load, warned):
     monkeypatch.setattr("psutil.cpu_percent", lambda *_, percpu: [load, 100.0, 0.0])
     ranks_module._warn_of_busy_cores(CPU)
     assert ("OMP_NUM_THREADS=1" in caplog.text) == warned
+
+
+def test_the_other_methods_train_and_resume_on_two_ranks(toy, tmp_path):
+    subprocess.run([*TORCHRUN, HERE / "methods_job.py", toy, tmp_path], check=True)
+    runs = sorted(tmp_path.iterdir())
+    assert len(runs) == 10
+    for stopped, whole in zip(runs[::2], runs[1::2], strict=True):
+        assert_same_run(stopped, whole)

@@ -6,7 +6,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...models.alexnet import caffe_init
 from ...pipelines import Batch, JigsawViews, Views
 from ...pipelines.settings import require
 from ...pipelines.views.permutations import permutation_set
@@ -24,7 +23,7 @@ class JigsawSettings(MethodSettings):
     tile_width: int = 1024  # fc6
     hidden: int = 4096  # fc7; 0 is none
     dropout: float = 0.5
-    batch_norm: bool = False  # after fc6; without it, the head starts from the paper's weights
+    batch_norm: bool = False  # after fc6
 
     def __post_init__(self) -> None:
         require(
@@ -52,10 +51,7 @@ class PuzzleHead(nn.Module):
             nn.Linear(width, settings.tile_width), norm, nn.ReLU(), nn.Dropout(settings.dropout)
         )
         between = [nn.Linear(joined, hidden), nn.ReLU(), nn.Dropout(settings.dropout)] if hidden else []
-        self.together = nn.Sequential(*between, last := nn.Linear(hidden or joined, permutations))
-        for layer in () if settings.batch_norm else self.modules():
-            if isinstance(layer, nn.Linear):
-                caffe_init(layer, *((0.01, 0) if layer is last else (0.005, 1)))
+        self.together = nn.Sequential(*between, nn.Linear(hidden or joined, permutations))
 
     def forward(self, features: Tensor) -> Tensor:
         """(B, tiles, width) -> (B, permutations)"""

@@ -84,8 +84,9 @@ class PatchPuzzler(nn.Module):
         )
 
 
-def noisy(labels: NDArray[np.int32], classes: int, share: float, seed: int) -> NDArray[np.int64]:
-    draws = Draws(seed, 0, np.arange(len(labels)), "label noise/")
+def noisy(labels: NDArray[np.int32], classes: int, share: float) -> NDArray[np.int64]:
+    """The same for every seed: runs that are compared, or taught together, must share their wrong labels."""
+    draws = Draws(0, 0, np.arange(len(labels)), "label noise/")
     wrong = (labels + draws.integers("class", 1, classes - 1)) % classes
     return np.where(draws.coin("change", share) & (labels >= 0), wrong, labels)
 
@@ -94,7 +95,7 @@ class JigsawVit(Method):
     def __init__(self, context: Context, settings: JigsawVitSettings, network: nn.Module) -> None:
         # By id, so that the image a sample is mixed with has its label at hand in any micro-batch.
         memory = nn.Module()
-        labels = noisy(context.labels, context.classes, settings.label_noise, context.seed)
+        labels = noisy(context.labels, context.classes, settings.label_noise)
         memory.register_buffer("labels", torch.from_numpy(labels))
         super().__init__(context.trunk, network, memory)
         self.settings, self.classes = settings, context.classes

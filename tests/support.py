@@ -22,6 +22,8 @@ CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 ON_GPU = [pytest.mark.gpu] if DEVICE.type == "cuda" else []  # marks for a test that uses a GPU if it can
 NINEFOLD = [sys.executable, "-m", "ninefold.cli"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--nproc-per-node=2"]
 COLOURLESS = {"brightness": 0, "contrast": 0, "saturation": 0, "hue": 0, "photometric": 0, "greyscale": 0}
 TINY = [
     "epochs=4", "batch_size=8", "log_every=2", "checkpoint_every=5", "snapshot_every=2", "knn_every=2",

@@ -2,14 +2,13 @@
 
 import math
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import CPU, assert_same_run, jpeg, lines, pack, saved, texture
+from support import CPU, TORCHRUN, assert_same_run, jpeg, lines, pack, saved, texture
 from sync_guards import step_on_meta
 
 from ninefold.cli import main
@@ -270,14 +269,6 @@ def test_a_timm_trunk_trains_and_loads_again(toy, tmp_path, trunk):
 
 
 def test_a_method_from_outside_runs_on_two_ranks(toy, tmp_path):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     settings = [
         word
         for setting in (*QUICK, "views.size=24", "batch_size=16", "epochs=12", "log_every=6")
@@ -285,7 +276,7 @@ def test_a_method_from_outside_runs_on_two_ranks(toy, tmp_path):
     ]
     subprocess.run(
         [
-            *torchrun,
+            *TORCHRUN,
             EXAMPLES / "simclr.py",
             "pretrain",
             EXAMPLES / "simclr.toml",

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import CPU, NINEFOLD, assert_same_run, lines, saved, sets, tiny
+from support import CPU, NINEFOLD, TORCHRUN, assert_same_run, lines, saved, sets, tiny
 
 from ninefold.evaluate import FeatureSettings, extract, knn_monitor
 from ninefold.shards import open_dataset
@@ -20,14 +20,6 @@ from ninefold.train import Ranks, load_model
 from ninefold.train import ranks as ranks_module
 
 HERE = Path(__file__).parent
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-]
 SETTINGS = (
     "epochs=2",
     "micro_batch=4",
@@ -119,7 +111,11 @@ def under_srun(arguments):
     environments = (os.environ | slurm | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01")
     return [
         subprocess.Popen(
-            [*NINEFOLD, *arguments], env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            [*NINEFOLD, TORCHRUN, *arguments],
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
         )
         for env in environments
     ]

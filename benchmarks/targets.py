@@ -55,7 +55,7 @@ def _targets(on_gpu: bool) -> Iterator[Target]:
             "`ffcv` over stock FFCV, JPEG cache, per core", rows.OUR_JPEG, PER_CORE, (rows.JPEG,), 2.5
         )
         yield Target("`ffcv` over stock FFCV, raw cache, per core", rows.OUR_RAW, PER_CORE, (rows.RAW,), 2.5)
-    for name in rows.METHOD_RECIPES:
+    for name in () if on_gpu else rows.METHOD_RECIPES:
         ours, pillow = (rows.for_recipe(who, name) for who in (rows.CPU, rows.PILLOW))
         yield Target(f"`{name}` views over Pillow + torchvision, per core", ours, PER_CORE, (pillow,), 3)
     for size in rows.NCE_BATCHES:

@@ -111,7 +111,7 @@ def under_srun(arguments):
     environments = (os.environ | slurm | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01")
     return [
         subprocess.Popen(
-            [*NINEFOLD, TORCHRUN, *arguments],
+            [*NINEFOLD, *arguments],
             env=env,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

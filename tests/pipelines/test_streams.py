@@ -85,7 +85,8 @@ def cuda(monkeypatch):
     return FakeCuda(monkeypatch)
 
 
-def test_the_step_reads_a_batch_after_it_is_written_and_before_it_is_reused(cuda):
+@pytest.mark.parametrize("late", ["loader", "step"])
+def test_the_step_reads_a_batch_after_it_is_written_and_before_it_is_reused(cuda, late):
     stream, buffer, read = CudaStream(torch.device("cuda", 3)), Buffer(), []
     with stream.producing() as event:
         assert cuda.current is not cuda.compute and cuda.calls == [("device", torch.device("cuda", 3))]
@@ -93,7 +94,9 @@ def test_the_step_reads_a_batch_after_it_is_written_and_before_it_is_reused(cuda
     stream.hand_over([buffer], event)
     assert not any(call[0] == "drain" for call in cuda.calls)  # the host never waits
     cuda.compute.queue.append(lambda: read.append(buffer.value))
-    buffer.free()
+    if late == "step":
+        event.synchronize()
+        buffer.free()
     cuda.compute.synchronize()
     assert read == ["pixels"]
 

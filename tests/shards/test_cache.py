@@ -195,7 +195,7 @@ def test_a_spoilt_or_deleted_copy_is_fetched_again(server, url, cache):
     dataset.read([0])
     os.truncate(copies(cache)[0], 600)
     assert dataset.read([3]) == [IMAGES[3]]
-    shutil.rmtree(cache)
+    cache.rename(cache.with_name(f"{cache.name}-gone"))  # at once: a fetch may be writing there
     assert dataset.read([3]) == [IMAGES[3]]
     assert downloads(server)[0] == 3
 

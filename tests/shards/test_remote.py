@@ -71,6 +71,7 @@ def test_an_index_made_from_the_server_can_be_uploaded(server, cache, said):
     assert first.read(range(12)) == TWELVE
     assert server.shards_sent() == ONCE_EACH
     shutil.copy(first.index_paths[0], server.folder)
+    first.close()  # or its fetching ahead would write into the folder as it goes
     shutil.rmtree(cache)
     assert open_dataset(server.url).fingerprint == first.fingerprint
     assert server.shards_sent() == ONCE_EACH

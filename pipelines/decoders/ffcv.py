@@ -13,10 +13,10 @@ from ffcv.libffcv import imdecode
 from ffcv.memory_allocator import MemoryAllocator
 from ffcv.reader import Reader
 from ffcv.writer import DatasetWriter, handle_sample
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from ...shards import BadImage, Dataset, Kind, NinefoldError, Progress
+from ...shards.files import lock
 from ...shards.images import open_rgb
 from ...shards.machine import cache_dir
 from ..plan import Ints
@@ -49,7 +49,7 @@ class FfcvBackend(CpuBackend):
         kind = f"raw{settings.cache_max_side}" if self.lossy else "jpeg"
         self.path = cache_dir() / "ffcv" / f"{dataset.fingerprint}-{kind}-v{CACHE_FORMAT}.beton"
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_suffix(".lock")):
+        with lock(self.path.with_suffix(".lock")):
             if (table := self._table()) is None:
                 self._write(progress)
                 table = self._table()

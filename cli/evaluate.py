@@ -39,8 +39,9 @@ def evaluate(
 
 
 def _own_task(task: str, run: Path, val: list[str], overrides: list[str], as_json: bool, file: Path) -> None:
-    from ..evaluate import FeatureSettings, pictures
-    from ..evaluate.pretext import load_method, pretext
+    from ..evaluate import FeatureSettings
+    from ..evaluate.tasks import pictures
+    from ..evaluate.tasks.pretext import load_method, pretext
     from ..pipelines import pick_device
     from ..shards import open_dataset
     from ..train.config import settings_from

@@ -2,6 +2,6 @@
 
 from .export import export
 from .features import FeatureSettings, extract, save_features
-from .knn import KnnSettings, knn, knn_monitor
+from .tasks.knn import KnnSettings, knn, knn_monitor
 
 __all__ = ["FeatureSettings", "KnnSettings", "export", "extract", "knn", "knn_monitor", "save_features"]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..models.trunks import ResNet, SmallTrunk
+from ..models.resnet import ResNet
+from ..models.trunks import SmallTrunk
 from ..pipelines import EvalView
 from ..pipelines.plan import MEAN, STD
 from ..shards import NinefoldError

@@ -15,7 +15,7 @@ class Vit(Trunk):
 
     def __init__(self, width: int, heads: int, depth: int = 12, size: int = 224, patch: int = 16) -> None:
         super().__init__()
-        self.width, self.size, self.grid = width, size, size // patch
+        self.width, self.size, self.multiple, self.side = width, size, patch, size // patch
         self.layers = tuple(f"block{number + 1}" for number in range(depth))
         stock: Any = import_timm().models.VisionTransformer(
             size, patch, num_classes=0, embed_dim=width, depth=depth, num_heads=heads, dynamic_img_size=True
@@ -33,8 +33,8 @@ class Vit(Trunk):
     def fix_positions(self) -> None:
         """Sines and cosines of column and row, which are not trained, in place of the learnt embedding."""
         frequencies = 10_000 ** -(torch.arange(self.width // 4) / (self.width // 4))
-        cells = torch.arange(self.grid**2)
-        angles = [place[:, None] * frequencies for place in (cells % self.grid, cells // self.grid)]
+        cells = torch.arange(self.side**2)
+        angles = [place[:, None] * frequencies for place in (cells % self.side, cells // self.side)]
         self.pos_embed.requires_grad_(False).zero_()
         self.pos_embed[0, 1:] = torch.cat(
             [wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], 1
@@ -44,15 +44,15 @@ class Vit(Trunk):
         """(B, 3, S, S) -> (B, L, width), in reading order, with nothing that tells of position."""
         return self.patch_embed(images).flatten(1, 2)
 
-    def tokens(self, patches: Tensor, placed: bool) -> Tensor:
-        """The class token and the patches, with or without the position embedding."""
+    def tokens(self, patches: Tensor, placed: bool, rows: int = 0) -> Tensor:
+        """The class token and the patches, with or without the position embedding. `rows` is for oblongs."""
         tokens = torch.cat([self.cls_token.expand(len(patches), -1, -1), patches], 1)
         if not placed:
             return tokens
-        side = math.isqrt(patches.shape[1])
-        if side == self.grid:
+        rows = rows or math.isqrt(patches.shape[1])
+        if (shape := [rows, patches.shape[1] // rows]) == [self.side, self.side]:
             return tokens + self.pos_embed
-        return tokens + import_timm().layers.resample_abs_pos_embed(self.pos_embed, [side, side])
+        return tokens + import_timm().layers.resample_abs_pos_embed(self.pos_embed, shape)
 
     def encode(self, tokens: Tensor) -> Tensor:
         return self.norm(self.blocks(tokens))
@@ -62,6 +62,11 @@ class Vit(Trunk):
         for block in self.blocks:
             tokens = block(tokens)
             yield self.norm(tokens[:, 0])[..., None, None]
+
+    def grid(self, images: Tensor, layer: str) -> Tensor:
+        rows = images.shape[-2] // self.multiple
+        tokens = self.blocks[: self.layers.index(layer) + 1](self.tokens(self.patches(images), True, rows))
+        return self.norm(tokens[:, 1:]).mT.unflatten(2, (rows, -1))
 
     def attention(self, images: Tensor) -> Tensor:
         """(B, side, side): how much the last block's class token attends to each patch, averaged over heads."""

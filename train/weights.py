@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from xxhash import xxh3_64
 
 from ..models import Trunk, UnknownTrunk, make_trunk
 from ..shards import NinefoldError
@@ -25,6 +27,17 @@ class Model:
     size: int  # the image side to evaluate at
     recipe: dict[str, Any] = field(default_factory=dict)  # dotted keys, where we trained it
     step: int | None = None
+    samples: int | None = None  # in the data that we trained it on
+    run: Path | None = None  # the run folder that it is from
+    source: str = ""  # the MODEL argument
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the trunk's weights."""
+        digest = xxh3_64()
+        for _, weight in sorted(self.trunk.state_dict().items()):
+            digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()
 
 
 def snapshot_path(run: Path, epoch: int) -> Path:
@@ -38,6 +51,10 @@ def card_path(weights: Path) -> Path:
 
 def load_model(model: str | Path) -> Model:
     """Every weight of the trunk is loaded, or the file is refused."""
+    return replace(_load(model), source=str(model))
+
+
+def _load(model: str | Path) -> Model:
     text, path = str(model), Path(model).expanduser()
     if text.startswith(("random:", "timm:")):
         name = text.removeprefix("random:")
@@ -93,6 +110,8 @@ def _from_content(content: Any, path: Path) -> Model:
             recipe["views.size"],
             recipe,
             content["step"],
+            content["samples"],
+            next((up for up in (path, *path.parents[:3]) if (up / "metrics.jsonl").is_file()), None),
         )
     if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
         raise NinefoldError(
@@ -116,10 +135,9 @@ def _from_content(content: Any, path: Path) -> Model:
 
 def _recognise(weights: dict[str, Tensor], path: Path, names: tuple[str, ...]) -> tuple[str, Trunk]:
     def shapes(tensors: dict[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
-        # Older torchvision files lack the counter, which no result depends on.
-        return {
-            (key, tuple(x.shape)) for key, x in tensors.items() if not key.endswith("num_batches_tracked")
-        }
+        # A file may lack these: no result depends on the counter, and the other has a default.
+        optional = "num_batches_tracked", "renormalise"
+        return {(key, tuple(x.shape)) for key, x in tensors.items() if not key.endswith(optional)}
 
     with torch.device("meta"):
         known = {name: shapes(new_trunk(name).state_dict()) for name in names}

@@ -10,7 +10,7 @@ from ninefold.evaluate import FeatureSettings, KnnSettings, extract, knn, save_f
 from ninefold.shards import NinefoldError, open_dataset
 from ninefold.train import Ranks, load_model
 
-module = importlib.import_module("ninefold.evaluate.knn")
+module = importlib.import_module("ninefold.evaluate.tasks.knn")
 ONE = Ranks(CPU)
 
 

@@ -13,7 +13,7 @@ from sync_guards import step_on_meta
 
 from ninefold.cli import main
 from ninefold.evaluate import FeatureSettings, export
-from ninefold.evaluate.pretext import load_method, pretext
+from ninefold.evaluate.tasks.pretext import load_method, pretext
 from ninefold.pipelines import Batch
 from ninefold.pipelines.views.permutations import permutation_set
 from ninefold.shards import NinefoldError, open_dataset

@@ -59,7 +59,7 @@ class PatchPuzzler(nn.Module):
         trunk.set_drop_path(settings.drop_path)
         if settings.positions == "sincos":
             trunk.fix_positions()
-        width, places = trunk.width, trunk.grid**2
+        width, places = trunk.width, trunk.side**2
         self.trunk, self.head, self.count = (
             trunk,
             nn.Linear(width, context.classes),

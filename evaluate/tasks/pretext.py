@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..pipelines import make_loader
-from ..shards import Dataset, NinefoldError, Progress
-from ..train import Recipe, checkpoints
-from ..train.config import recipe_from
-from ..train.methods import Context, Method
-from ..train.weights import new_trunk
-from .features import FeatureSettings
+from ...pipelines import make_loader
+from ...shards import Dataset, NinefoldError, Progress
+from ...train import Recipe, checkpoints
+from ...train.config import recipe_from
+from ...train.methods import Context, Method
+from ...train.weights import new_trunk
+from ..features import FeatureSettings
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..models import Trunk, unit
-from ..pipelines.order import permute
-from ..pipelines.settings import require
-from ..shards import Dataset, NinefoldError, Progress
-from ..train import Ranks, Recipe
-from .features import FeatureSettings, extract
+from ...models import Trunk, unit
+from ...pipelines.order import permute
+from ...pipelines.settings import require
+from ...shards import Dataset, NinefoldError, Progress
+from ...train import Ranks, Recipe
+from ..features import FeatureSettings, extract
 
 log = logging.getLogger("ninefold")
 

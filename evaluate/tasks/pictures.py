@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from ..models.vit import Vit
-from ..pipelines import EvalView, Loader, make_loader
-from ..pipelines.order import permute
-from ..pipelines.plan import Ints
-from ..pipelines.preview import caption_font, picture
-from ..shards import Dataset, NinefoldError
-from ..train import Method, Recipe
-from ..train.methods.counting import Counter
-from .features import FeatureSettings
+from ...models.vit import Vit
+from ...pipelines import EvalView, Loader, make_loader
+from ...pipelines.order import permute
+from ...pipelines.plan import Ints
+from ...pipelines.preview import caption_font, picture
+from ...shards import Dataset, NinefoldError
+from ...train import Method, Recipe
+from ...train.methods.counting import Counter
+from ..features import FeatureSettings
 
 SHOWN, CELL = 8, 144  # images in a row, and their side
 Row = list[tuple[Image.Image, str]]  # each image and its caption

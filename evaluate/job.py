@@ -1,0 +1,62 @@
+"""What a task is given, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..models import Trunk
+from ..shards import NinefoldError, Progress
+from ..shards.errors import needs_extra
+from ..train import Model, Ranks
+from ..train.config import settings_from
+
+T = TypeVar("T")
+Result = dict[str, Any]  # JSON. "metric" names its headline figure; "layers" and "curve" are drawn
+
+
+@dataclass(frozen=True)
+class Job:
+    models: Sequence[Model]  # several only for an ensemble
+    train: Sequence[str]  # DATA arguments
+    val: Sequence[str]
+    ranks: Ranks
+    layer: str | None = None
+    overrides: Sequence[str] = ()  # KEY=VALUE
+    out: Path | None = None  # a training task's run folder, or a picture
+    progress: Progress | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.models[0]
+
+    def settings(self, kind: type[T], **defaults: Any) -> T:
+        """The task's settings. `size` is the model's, unless `defaults` or the user say otherwise."""
+        sized = any(field.name == "size" for field in fields(kind))  # type: ignore[arg-type]
+        return settings_from(kind, ({"size": self.model.size} if sized else {}) | defaults, self.overrides)
+
+    def one_layer(self, default: str | None = None) -> str:
+        """The user's layer, else `default` if the trunk has it, else the last."""
+        trunk = self.model.trunk
+        return layer_named(trunk, self.layer or (default if default in trunk.layers else None))
+
+
+def layer_named(trunk: Trunk, layer: str | None) -> str:
+    if layer in (None, "last"):
+        return trunk.layers[-1]
+    if layer not in trunk.layers:
+        raise NinefoldError(f"The trunk has no layer {layer!r}. Choose one of {', '.join(trunk.layers)}.")
+    return layer
+
+
+def curve(x_label: str, y_label: str, x: Any, y: Any, **more: Any) -> Result:
+    """`more` may hold `spread` (a deviation for each y), `baseline` (a level), and `log` (a base for x)."""
+    return {"x_label": x_label, "y_label": y_label, "x": list(map(float, x)), "y": list(map(float, y))} | more
+
+
+def need(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise NinefoldError(f"This needs {module.partition('.')[0]}: {needs_extra(extra)}") from error

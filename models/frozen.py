@@ -1,0 +1,24 @@
+"""A trunk made ready for inference."""
+
+import copy
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from .timm import TimmTrunk
+from .trunk import Trunk
+
+
+def frozen(trunk: Trunk, device: torch.device) -> Trunk:
+    """A copy in evaluation mode, channels last, with batch norm folded into the convolutions."""
+    trunk = copy.deepcopy(trunk).eval().requires_grad_(False)
+    # In timm's other models, a norm that is listed after a convolution need not be applied to it.
+    if not isinstance(trunk, TimmTrunk) or trunk.residual():
+        for parent in list(trunk.modules()):
+            for (first, conv), (second, norm) in pairwise(list(parent.named_children())):
+                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    setattr(parent, first, fuse_conv_bn_eval(conv, norm))
+                    setattr(parent, second, nn.Identity())
+    return trunk.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,71 @@
+"""Any of timm's models as a trunk."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .resnet import ResNet, guard_strided_convolutions
+from .trunk import MEAN, STD, Trunk, UnknownTrunk, import_timm
+
+
+def _plain_input_unless_stored(trunk: "TimmTrunk", state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    state.setdefault(prefix + "renormalise", torch.tensor([[1.0] * 3, [0.0] * 3]))
+
+
+class TimmTrunk(Trunk):
+    """Its layers are timm's feature maps and then `last`, the model's own pooled output. A ResNet's are ours."""
+
+    renormalise: Tensor  # (2, 3): the gain and shift from our normalisation to that of the pretrained weights
+
+    def __init__(self, name: str, pretrained: bool) -> None:
+        super().__init__()
+        timm = import_timm()
+        if ":" in name or not timm.is_model(name):  # a prefix would fetch a model's definition from elsewhere
+            raise UnknownTrunk(f"timm has no model {name!r}. `timm.list_models()` lists them.")
+        is_vit = name.startswith(("vit_", "deit"))
+        any_size = {"dynamic_img_size": True} if is_vit else {}  # tiles are smaller
+        model: Any = timm.create_model(name, pretrained, num_classes=0, **any_size)
+        self.model: Any = model
+        self.width, self.size = model.head_hidden_size, model.pretrained_cfg["input_size"][-1]
+        self.multiple = model.patch_embed.patch_size[0] if is_vit and hasattr(model, "patch_embed") else 1
+        self._residual = type(model) is timm.models.ResNet
+        stages = len(model.feature_info) if hasattr(model, "forward_intermediates") else 0
+        self.layers = ResNet.layers if self._residual else (*(f"stage{n + 1}" for n in range(stages)), "last")
+        guard_strided_convolutions(self)
+
+        theirs = (model.pretrained_cfg["mean"], model.pretrained_cfg["std"]) if pretrained else (MEAN, STD)
+        mean, std = torch.tensor(theirs)
+        self.register_buffer("renormalise", torch.stack([torch.tensor(STD), torch.tensor(MEAN) - mean]) / std)
+        self.register_load_state_dict_pre_hook(_plain_input_unless_stored)
+
+    def _input(self, images: Tensor) -> Tensor:
+        gain, shift = self.renormalise[..., None, None].to(images.dtype)
+        return torch.addcmul(shift, images, gain)
+
+    def residual(self) -> Any:
+        return self.model if self._residual else None
+
+    def maps(self, images: Tensor) -> Iterator[Tensor]:
+        model, x = self.model, self._input(images)
+        if self._residual:
+            yield (x := model.act1(model.bn1(model.conv1(x))))
+            x = model.maxpool(x)
+            for stage in model.layer1, model.layer2, model.layer3, model.layer4:
+                yield (x := stage(x))
+        elif len(self.layers) > 1:
+            x, stages = model.forward_intermediates(x)
+            yield from stages[1 - len(self.layers) :]
+            yield model.forward_head(x)[..., None, None]
+        else:
+            yield model(x)[..., None, None]
+
+    @property
+    def spatial(self) -> tuple[str, ...]:
+        return tuple(layer for layer in self.layers if layer != "last")
+
+    def forward(self, images: Tensor, layer: str | None = None, pool: int = 1) -> Tensor:
+        if layer:
+            return super().forward(images, layer, pool)
+        return self.model(self._input(images)).repeat_interleave(pool**2, 1)

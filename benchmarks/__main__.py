@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import re
 import signal
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from ninefold.pipelines import pick_device
 from ninefold.shards import NinefoldError
 
 from . import corpus, report
-from .rows import TABLES, by_importance, rows_for
+from .rows import TABLES, USUAL, by_importance, matching, rows_for
 from .runner import Result, Row, run
 from .training import recipe_for
 from .work import Setup
@@ -33,11 +34,19 @@ def _tables(text: str) -> list[str]:
     return text.split(",")
 
 
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from error
+
+
 def _arguments(words: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, metavar="FOLDER", help="of JPEGs; without it, ImageNet-like ones are made")
-    add("--only", type=_tables, default=list(TABLES), metavar=",".join(TABLES), help="the tables to make")
+    add("--only", type=_tables, default=USUAL, metavar=",".join(TABLES), help="default: all but crossed")
+    add("--match", type=_pattern, default="", metavar="REGEX", help="only the rows with this in their names")
     add("--seconds", type=_positive, default=3, help="to time each row for, after its warm-up (default: 3)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N; cpu gives the figures per core")
@@ -68,9 +77,11 @@ def main(words: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory(prefix="ninefold-benchmarks-") as folder:
         setup = Setup(Path(folder), pick_device(arguments.device), tuple(arguments.set))
         budget = arguments.budget or (GPU_BUDGET if setup.on_gpu else math.inf)
+        if not (rows := matching(rows_for(setup, arguments.only), arguments.match)):
+            raise NinefoldError("--only and --match leave no row. On a GPU, some tables need --device cpu.")
         data = corpus.prepare(setup, arguments.data, max(corpus.FEWEST, recipe_for(setup).batch_size))
         print(data, file=sys.stderr)
-        results = _run_all(rows_for(setup, arguments.only), setup, arguments, started + budget)
+        results = _run_all(rows, setup, arguments, started + budget)
     print(report.as_markdown(results, setup, data))
     if arguments.json:
         arguments.json.write_text(json.dumps(report.as_json(results, setup, data), indent=2) + "\n")

@@ -8,11 +8,12 @@ import numpy as np
 from PIL import Image
 
 from ninefold.pipelines.photos import PHOTOS, cut_photos
-from ninefold.shards import NinefoldError, build
+from ninefold.shards import Dataset, NinefoldError, build
 
 from .work import Setup
 
 FEWEST, MOST = 256, 1024  # enough for a batch; few enough that raw caches are quick to write
+CLASSES = 4
 GRAIN = 5  # grey levels of noise, which bring smooth, enlarged crops up to ImageNet's bytes a pixel
 
 
@@ -24,10 +25,29 @@ def prepare(setup: Setup, data: Path | None, fewest: int = FEWEST) -> str:
     for number, file in enumerate(islice(cycle(chosen), max(len(chosen), fewest))):
         shutil.copyfile(file, setup.images / f"{number:04d}.jpg")
     with build(setup.images, setup.shards) as dataset:
-        sides = np.median(np.sort([dataset.widths, dataset.heights], axis=0), axis=1)
-        size = dataset.sizes.mean() / 1000
+        sizes = described(dataset)
     origin = f"from {data.resolve().name}" if data else "made from sample photographs, as there is no --data"
-    return f"{len(chosen):,} JPEGs {origin}: median {sides[1]:.0f}x{sides[0]:.0f} px, mean {size:.0f} kB"
+    return f"{len(chosen):,} JPEGs {origin}: {sizes}"
+
+
+def described(dataset: Dataset) -> str:
+    sides = np.median(np.sort([dataset.widths, dataset.heights], axis=0), axis=1)
+    return f"median {sides[1]:.0f}x{sides[0]:.0f} px, mean {dataset.sizes.mean() / 1000:,.0f} kB"
+
+
+def labelled(setup: Setup, count: int) -> Path:
+    """A folder of class folders, with the corpus dealt among them until they hold `count` images."""
+    if not (folder := setup.folder / f"labelled-{count}").exists():
+        for number, file in enumerate(islice(cycle(sorted(setup.images.iterdir())), count)):
+            (home := folder / f"class{number % CLASSES}").mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, home / f"{number:05d}.jpg")
+    return folder
+
+
+def packed(setup: Setup, count: int) -> Path:
+    """The shards of `labelled`."""
+    build(labelled(setup, count), folder := setup.folder / f"packed-{count}").close()
+    return folder
 
 
 def _find(data: Path) -> list[Path]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ninefold.pipelines import Views, make_loader
+from ninefold.train import load_recipe
 
 from .work import FOREVER, VIEWS, Feed, Setup, Work
 
@@ -21,15 +22,16 @@ def ours(setup: Setup, batch_size: int, views: Views = VIEWS, **settings: Any) -
 
 
 def pillow(setup: Setup, batch_size: int) -> Feed:
-    from .peers.pillow import feed
+    from .peers.pillow import PirlPieces, feed
 
-    return feed(setup, batch_size)
+    return feed(setup, batch_size, PirlPieces())
 
 
 def pillow_for(setup: Setup, batch_size: int, recipe: str) -> Feed:
-    from .peers.methods import feed
+    from .peers.methods import maker_for
+    from .peers.pillow import feed
 
-    return feed(setup, batch_size, recipe)
+    return feed(setup, batch_size, maker_for(load_recipe(recipe).views))
 
 
 def lightly(setup: Setup, batch_size: int) -> Feed:

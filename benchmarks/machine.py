@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from ninefold import shards
+
 from .work import Setup
 
 PACKAGES = re.compile(
@@ -24,6 +26,11 @@ def hardware(setup: Setup) -> str:
     gpu = torch.cuda.get_device_name(setup.device) if setup.on_gpu else "no GPU in use"
     vectors, memory = torch.backends.cpu.get_cpu_capability(), psutil.virtual_memory().total / 2**30
     return f"{processor} ({vectors}), {setup.threads} cores, {memory:.0f} GiB; {gpu}"
+
+
+def code() -> str:
+    """The folder that ninefold is imported from, which PYTHONPATH may make another checkout."""
+    return str(Path(shards.__file__).resolve().parents[1])
 
 
 def versions() -> dict[str, str]:

@@ -1,12 +1,12 @@
 """A run's results, as JSON and as Markdown."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ninefold.train.step import dtype_for
 
-from . import machine, rows
+from . import embed, machine, rows
 from .loaders import RAW_MAX_SIDE
 from .runner import Result
 from .targets import PER_CORE, RATE, Verdict, verdicts
@@ -23,6 +23,13 @@ COLUMNS = {
     "megapixels_per_second": ("Mpixel/s", "{:,.2f}"),
     "gigabytes_per_second": ("GB/s", "{:,.2f}"),
     "data_wait": ("Data wait", "{:.1%}"),
+    "seconds": ("Wall s", "{:.2f}"),
+    "cpu_seconds": ("CPU s", "{:.2f}"),
+    "log_ms": ("Log line, ms", "{:,.1f}"),
+    "checkpoint_ms": ("Checkpoint, ms", "{:,.0f}"),
+    "snapshot_ms": ("Snapshot, ms", "{:,.0f}"),
+    "report_ms": ("Report, ms", "{:,.0f}"),
+    "upkeep": ("Share of the run", "{:.2%}"),
     "spread": ("Spread", "{:.0%}"),
 }
 
@@ -41,6 +48,16 @@ def _layouts(setup: Setup) -> dict[str, Layout]:
     recipe = recipe_for(setup)
     where = "On the GPU, with all cores." if setup.on_gpu else "Pinned to one core."
     precision = str(dtype_for(recipe.precision, setup.device)).removeprefix("torch.")
+    inputs = Layout(
+        "Other inputs",
+        "Pinned to one core. The work of the loaders' table, in batches of 32, or of 8 for the photos. Pillow "
+        "decodes in full, as torchvision's own loader has it do. The cold shard is dropped from the page cache "
+        "before each epoch.",
+        ("cpu_ms_per_image", "wall_ms_per_image"),
+        PER_CORE,
+        (),
+        "Over Pillow + torchvision, per core",
+    )
     return {
         "loaders": Layout(
             "Loaders",
@@ -88,6 +105,45 @@ def _layouts(setup: Setup) -> dict[str, Layout]:
             (rows.COPY,),
             "Over the copy",
         ),
+        "inputs": inputs,
+        "commands": Layout(
+            "Commands",
+            "All cores. Each is a whole process, start-up included, on files in the page cache, and stands above "
+            "its floor. A quick one is repeated and gives its median; the others run once.",
+            ("seconds", "cpu_seconds"),
+            "seconds",
+            (),
+            "Wall time over the floor's",
+        ),
+        "embed": Layout(
+            "Features",
+            f"All cores. ResNet-18 on the central 224 px of {embed.IMAGES} JPEGs, from the files to one array. The "
+            "loop is an `ImageFolder` and a `DataLoader` with a lasting worker for each core.",
+            (RATE, "cpu_ms_per_image"),
+            RATE,
+            (),
+            "Over the fp32 loop",
+        ),
+        "runs": Layout(
+            "Whole recipes",
+            "All cores, end to end. `pirl-small` reads 224 px JPEGs like Imagenette's, and `pirl` is a ResNet-50. "
+            "VISSL-style has the same trunk and heads, behind the same views in Pillow.",
+            (RATE, "data_wait"),
+            RATE,
+            (),
+            "Over VISSL-style, at equal precision",
+        ),
+        "upkeep": Layout(
+            "Logs and checkpoints",
+            "The whole recipes, at their default precision and intervals. Each cost is timed by itself, a "
+            "checkpoint until it is on the disk, and the report at the length of a finished run. `pirl`'s own "
+            "batch of 1,024 makes a checkpoint's share smaller still.",
+            ("ms_per_call", "log_ms", "checkpoint_ms", "snapshot_ms", "report_ms", "upkeep"),
+            RATE,
+            (),
+            "",
+        ),
+        "crossed": replace(inputs, title="Other inputs, for each backend and each recipe's views"),
     }
 
 
@@ -96,18 +152,36 @@ def _table(head: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in cells)
 
 
-def _lines(layout: Layout, results: list[Result]) -> Iterator[list[str]]:
-    speeds = {result.row.name: result.figures.get(layout.speed) for result in results}
-    names = list(speeds)
+def _with_ratios(results: list[Result], layouts: dict[str, Layout]) -> Iterator[Result]:
+    figures = {result.row.name: result.figures for result in results}
     for place, result in enumerate(results):
-        later = (name for name in names[place:] if name in layout.baselines)
-        own, baseline = speeds[result.row.name], speeds[next(later, layout.baselines[-1])]
-        figures = [
-            COLUMNS[column][1].format(result.figures[column]) if column in result.figures else ""
-            for column in (*layout.columns, "spread")
+        row, layout = result.row, layouts[result.row.table]
+        later = [one.row.name for one in results[place:] if one.row.name in layout.baselines]
+        against, speed = (
+            row.against or next(iter(later or layout.baselines[-1:]), ""),
+            row.figure or layout.speed,
+        )
+        own, baseline = result.figures.get(speed), figures.get(against, {}).get(speed)
+        yield (
+            replace(result, figures=result.figures | {"ratio": own / baseline})
+            if own and baseline
+            else result
+        )
+
+
+def _rows_table(layout: Layout, results: list[Result]) -> str:
+    """Without the columns that no row has."""
+    known = COLUMNS | {"ratio": (layout.ratio, "{:.2f}x")}
+    shown = [name for name in (*layout.columns, "spread", "ratio") if any(name in x.figures for x in results)]
+    lines = (
+        [
+            one.row.name,
+            *(known[name][1].format(one.figures[name]) if name in one.figures else "" for name in shown),
+            one.row.note if one.status == "ok" else f"**{one.status}**: {one.reason}",
         ]
-        note = result.row.note if result.status == "ok" else f"**{result.status}**: {result.reason}"
-        yield [result.row.name, *figures, f"{own / baseline:.2f}x" if own and baseline else "", note]
+        for one in results
+    )
+    return _table(["", *(known[name][0] for name in shown), "Note"], lines)
 
 
 def _verdict_line(verdict: Verdict) -> list[str]:
@@ -124,12 +198,12 @@ def _verdict_line(verdict: Verdict) -> list[str]:
 
 def as_markdown(results: list[Result], setup: Setup, data: str) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
-    facts = {"Hardware": machine.hardware(setup), "Versions": versions, "Data": data}
+    facts = {"Hardware": machine.hardware(setup), "Versions": versions, "Code": machine.code(), "Data": data}
     parts = ["# Benchmarks", "\n".join(f"- {name}: {fact}." for name, fact in facts.items()), METHOD]
-    for table, layout in _layouts(setup).items():
+    results = list(_with_ratios(results, layouts := _layouts(setup)))
+    for table, layout in layouts.items():
         if own := [result for result in results if result.row.table == table]:
-            head = ["", *(COLUMNS[name][0] for name in (*layout.columns, "spread")), layout.ratio, "Note"]
-            parts += [f"## {layout.title}", layout.caption, _table(head, _lines(layout, own))]
+            parts += [f"## {layout.title}", layout.caption, _rows_table(layout, own)]
             if (others := max(result.figures.get("other_cores", 0) for result in own)) >= BUSY:
                 parts.append(f"**Other programs used up to {others:.1f} cores, which may skew wall times.**")
     if lines := [_verdict_line(verdict) for verdict in verdicts(results, setup.on_gpu)]:
@@ -141,13 +215,14 @@ def as_json(results: list[Result], setup: Setup, data: str) -> dict[str, Any]:
     return {
         "hardware": machine.hardware(setup),
         "versions": machine.versions(),
+        "code": machine.code(),
         "data": data,
         "method": METHOD,
         "tables": {table: layout.caption for table, layout in _layouts(setup).items()},
         "rows": [
             {"table": one.row.table, "name": one.row.name, "note": one.row.note}
             | {"status": one.status, "reason": one.reason, **one.figures}
-            for one in results
+            for one in _with_ratios(results, _layouts(setup))
         ],
         "targets": [
             {"name": one.target.text, "value": one.value, "least": one.target.least, "most": one.target.most}

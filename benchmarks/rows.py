@@ -1,15 +1,17 @@
 """Every row of every table, and the order in which they run."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
 from ninefold.pipelines import PirlViews
 from ninefold.train import load_recipe
 
-from . import loaders, nce, render, training
+from . import commands, embed, inputs, loaders, nce, render, training, upkeep
 from .runner import Row
 from .work import VIEWS, Setup, Work
 
@@ -22,6 +24,9 @@ STEP, END_TO_END, SUPERVISED = "ours, step alone", "ours, end to end", "supervis
 GRAPH = f"{STEP}, `cuda_graph=true`"
 SHARED, OWN, GATHER = "ours, shared negatives", "ours, per-sample negatives", "VISSL-style gather"
 COPY, RENDER = "plain copy", "render, full recipe, bfloat16"
+EMBED, EMBED_FP32, EMBED_BF16 = "ours, default settings", "ours, `precision=fp32`", "ours, `precision=bf16`"
+LOOP, LOOP_BF16 = "torchvision loop, fp32", "torchvision loop, bf16 autocast"
+OURS, VISSL, PRECISIONS = "ours", "VISSL-style", ("fp32", "bf16")
 NCE_BATCHES = 32, 128
 METHOD_RECIPES = (
     "pirl-rotation",
@@ -51,6 +56,13 @@ PEERS: dict[str, tuple[loaders.Source, tuple[str, ...], str]] = {
     RAW: (partial(loaders.ffcv, raw=True), ("ffcv",), f"less work: {_FFCV_OMITS}"),
 }
 
+BACKENDS: dict[str, tuple[loaders.Source, tuple[str, ...]]] = {
+    CPU: (partial(loaders.ours, backend="cpu"), ()),
+    OUR_DALI: (partial(loaders.ours, backend="dali"), ("nvidia.dali",)),
+    OUR_JPEG: (partial(loaders.ours, backend="ffcv"), ("ffcv",)),
+    OUR_RAW: (partial(loaders.ours, backend="ffcv", cache="raw"), ("ffcv",)),
+}
+
 
 def at(name: str, batch_size: int) -> str:
     return f"{name}, B = {batch_size}"
@@ -58,6 +70,14 @@ def at(name: str, batch_size: int) -> str:
 
 def for_recipe(who: str, recipe: str) -> str:
     return f"`{recipe}`, {who}"
+
+
+def on_input(who: str, data: str) -> str:
+    return f"{data}: {who}"
+
+
+def whole_run(who: str, recipe: str, precision: str) -> str:
+    return for_recipe(f"{precision}, {who}", recipe)
 
 
 def behind(peer: str) -> str:
@@ -73,7 +93,7 @@ def _loaders(setup: Setup) -> Iterator[Row]:
         make = partial(loaders.alone, source=source, batch_size=loader_batch(setup))
         return Row("loaders", name, make, note, needs, cores=0 if setup.on_gpu else 1)
 
-    cpu, ffcv = (partial(loaders.ours, backend=backend) for backend in ("cpu", "ffcv"))
+    cpu, _ = BACKENDS[CPU]
     yield row(CPU, cpu)
     yield row(
         FULL, partial(cpu, views=PirlViews()), note="more work: posterise, sharpen, solarise, autocontrast"
@@ -82,16 +102,15 @@ def _loaders(setup: Setup) -> Iterator[Row]:
         yield row(CUDA, partial(loaders.ours, backend="cuda"))
     else:
         yield replace(row(THREADS, cpu, note="on two cores"), cores=2)
-    yield row(OUR_DALI, partial(loaders.ours, backend="dali"), ("nvidia.dali",))
-    yield row(OUR_JPEG, ffcv, ("ffcv",), "the original JPEGs")
-    yield row(OUR_RAW, partial(ffcv, cache="raw"), ("ffcv",))
+    yield row(OUR_DALI, *BACKENDS[OUR_DALI])
+    yield row(OUR_JPEG, *BACKENDS[OUR_JPEG], "the original JPEGs")
+    yield row(OUR_RAW, *BACKENDS[OUR_RAW])
     for name, peer in PEERS.items():
         yield row(name, *peer)
 
 
 def _methods(setup: Setup) -> Iterator[Row]:
-    """Per core, so on the CPU only."""
-    for name in () if setup.on_gpu else METHOD_RECIPES:
+    for name in METHOD_RECIPES:
         ours = partial(loaders.ours, backend="cpu", views=load_recipe(name).views)
         for who, source in (CPU, ours), (PILLOW, partial(loaders.pillow_for, recipe=name)):
             make = partial(loaders.alone, source=source, batch_size=loader_batch(setup))
@@ -137,7 +156,63 @@ def _render(setup: Setup) -> Iterator[Row]:
     yield row("render, `photometric=0`, float32", partial(kernel, views=VIEWS, dtype=torch.float32))
 
 
-TABLES = {"loaders": _loaders, "methods": _methods, "nce": _nce, "training": _training, "render": _render}
+def _on_input(
+    table: str, name: str, peer: str, sources: dict[str, tuple[loaders.Source, tuple[str, ...]]]
+) -> Iterator[Row]:
+    data = inputs.INPUTS[name]
+    for who, (source, needs) in sources.items():
+        if data.cold and "ffcv" in needs:
+            continue  # it reads its own cache, which would stay warm
+        make = partial(inputs.loading, data=data, source=source)
+        row = Row(table, on_input(who, name), make, needs=needs, cores=1, against=on_input(peer, name))
+        yield replace(row, figure="images_per_second", note="the ratio is of wall time") if data.cold else row
+
+
+def _inputs(setup: Setup) -> Iterator[Row]:
+    for name in inputs.INPUTS:
+        yield from _on_input("inputs", name, PILLOW, {CPU: BACKENDS[CPU], PILLOW: PEERS[PILLOW][:2]})
+
+
+def _crossed(setup: Setup) -> Iterator[Row]:
+    for name, recipe in product(inputs.INPUTS, ("pirl", *METHOD_RECIPES)):
+        views, peer = load_recipe(recipe).views, for_recipe(PILLOW, recipe)
+        ours = {
+            for_recipe(who, recipe): (partial(one, views=views), needs)
+            for who, (one, needs) in BACKENDS.items()
+        }
+        pillow = partial(loaders.pillow_for, recipe=recipe), ("webdataset",)
+        yield from _on_input("crossed", name, peer, {**ours, peer: pillow})
+
+
+def _embed(setup: Setup) -> Iterator[Row]:
+    row = partial(Row, "embed", against=LOOP)
+    yield row(EMBED, embed.ours)
+    yield row(EMBED_FP32, partial(embed.ours, overrides=("precision=fp32",)))
+    yield row(EMBED_BF16, partial(embed.ours, overrides=("precision=bf16",)))
+    yield row(LOOP_BF16, partial(embed.loop, bf16=True))
+    yield row(LOOP, embed.loop)
+
+
+def _runs(setup: Setup) -> Iterator[Row]:
+    for whole, precision in product(training.WHOLE_RECIPES, PRECISIONS):
+        ours, peer = (whole_run(who, whole.name, precision) for who in (OURS, VISSL))
+        note, on = f"batch {whole.batch_size}, {whole.bank_rows:,} rows", partial(whole, precision=precision)
+        yield Row("runs", ours, partial(on, make=training.end_to_end), note, against=peer)
+        yield Row("runs", peer, partial(on, make=training.behind), needs=("webdataset",), against=peer)
+
+
+def _upkeep(setup: Setup) -> Iterator[Row]:
+    for whole in training.WHOLE_RECIPES:
+        yield Row("upkeep", f"`{whole.name}`", partial(whole, make=upkeep.costs))
+
+
+TABLES: dict[str, Callable[[Setup], Iterator[Row]]] = {
+    "loaders": _loaders, "methods": _methods, "nce": _nce, "training": _training, "render": _render,
+    "inputs": _inputs, "commands": commands.rows, "embed": _embed, "runs": _runs, "upkeep": _upkeep,
+    "crossed": _crossed,
+}  # fmt: skip
+USUAL = [table for table in TABLES if table != "crossed"]  # which takes over an hour
+ON_GPU = "loaders", "nce", "training", "render"  # the others are per core, or have a CPU's floors
 
 # Compiling takes much of a GPU's budget, so the rows that its targets rest on go first.
 FIRST_ON_GPU = (
@@ -149,7 +224,14 @@ LAST_ON_CPU = OWN, f"{STEP},", behind(JPEG), behind(RAW)  # slow to start or to 
 
 def rows_for(setup: Setup, tables: list[str]) -> list[Row]:
     """In the order in which they are shown."""
-    return [row for table, rows in TABLES.items() if table in tables for row in rows(setup)]
+    possible = ON_GPU if setup.on_gpu else TABLES
+    return [row for table in possible if table in tables for row in TABLES[table](setup)]
+
+
+def matching(rows: list[Row], pattern: re.Pattern[str]) -> list[Row]:
+    """With the rows that they name as `against`."""
+    names = {name for row in rows if pattern.search(row.name) for name in (row.name, row.against)}
+    return [row for row in rows if row.name in names]
 
 
 def by_importance(rows: list[Row], setup: Setup) -> list[Row]:

@@ -3,9 +3,12 @@
 import json
 import os
 import pickle
+import resource
 import signal
+import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,21 +17,37 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from .timing import ROUNDS
 from .work import Setup, Work
 
 Status = Literal["ok", "skipped", "not run", "failed"]
 CHECKOUT = Path(__file__).parent.parent
 SHORTEST = 5  # seconds of budget; with less, a process would not get past its imports
+# Commands run on the CPU, as their floors do, and may keep bytecode, as an installed package has.
+COMMAND_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": ""}
+
+
+class Lacking(Exception):
+    """The code under test does not have what a row times."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """A process that is timed whole, from outside."""
+
+    arguments: Callable[[Setup], list[str]]  # Python's; called before each run, to make its files
 
 
 @dataclass(frozen=True)
 class Row:
     table: str
     name: str
-    make: Callable[[Setup], Work]  # it is pickled, so a module's function or a `partial` of one
+    make: Callable[[Setup], Work] | Command  # it is pickled, so a module's function or a `partial` of one
     note: str = ""
     needs: tuple[str, ...] = ()  # modules, without which the row is skipped
     cores: int = 0  # that it is pinned to; 0 is all of them
+    against: str = ""  # the row that its ratio is to, in place of the table's baseline
+    figure: str = ""  # that its ratio is of, in place of the table's
 
 
 @dataclass(frozen=True)
@@ -59,10 +78,16 @@ def run(row: Row, setup: Setup, seconds: float, timeout: float, budget: float = 
         return too_late
 
     job, answer, log = (setup.folder / name for name in ("job.pickle", "answer.json", "row.log"))
-    job.write_bytes(pickle.dumps((row.make, setup, seconds)))
     answer.unlink(missing_ok=True)
-    started = time.monotonic()
-    code = _call(["benchmarks.child", str(row.cores), str(job), str(answer)], log, min(timeout, budget))
+    started, limit = time.monotonic(), min(timeout, budget)
+    if isinstance(row.make, Command):
+        try:
+            code = _time(row.make, setup, seconds, answer, log, limit)
+        except Lacking as lack:
+            return Result(row, "skipped", str(lack))
+    else:
+        job.write_bytes(pickle.dumps((row.make, setup, seconds)))
+        code = _call(["-m", "benchmarks.child", str(row.cores), str(job), str(answer)], log, limit)
     if code == 0:
         found = json.loads(answer.read_text())
         note = "; ".join(filter(None, (found["detail"], row.note)))
@@ -76,21 +101,48 @@ def run(row: Row, setup: Setup, seconds: float, timeout: float, budget: float = 
     return Result(row, "failed", answer.read_text() if answer.exists() else f"exit status {code}")
 
 
-def _call(arguments: list[str], log: Path, limit: float) -> int | None:
-    """The exit status of a Python module, or None if it ran out of time."""
+def _time(
+    command: Command, setup: Setup, seconds: float, answer: Path, log: Path, limit: float
+) -> int | None:
+    """Runs a command once, or for as long as a round takes, and answers as a row's process does."""
+
+    def clocks() -> tuple[float, float]:
+        return time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    walls: list[float] = []
+    cpus = []
+    while sum(walls) < seconds / ROUNDS:
+        arguments, before = command.arguments(setup), clocks()
+        if (code := _call(arguments, log, limit, **COMMAND_ENVIRONMENT)) != 0:
+            return code
+        for times, start, end in zip((walls, cpus), before, clocks(), strict=True):
+            times.append(end - start)
+    figures = {
+        "seconds": statistics.median(walls),
+        "cpu_seconds": statistics.median(cpus),
+        "runs": len(walls),
+    }
+    answer.write_text(json.dumps({"figures": figures, "detail": ""}))
+    return 0
+
+
+def _call(arguments: list[str], log: Path, limit: float, **variables: str) -> int | None:
+    """The exit status of a Python process, or None if it ran out of time."""
     with log.open("wb") as output:
         child = subprocess.Popen(
-            [sys.executable, "-m", *arguments],
+            [sys.executable, *arguments],
             cwd=CHECKOUT,
+            env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             process_group=0,  # not a new session, which Linux would schedule without regard to `nice`
         )
+    # `wait` with a timeout polls, which would add up to 50 ms to a command's time.
+    (waiter := threading.Thread(target=child.wait, daemon=True)).start()
     try:
-        return child.wait(limit)
-    except subprocess.TimeoutExpired:
-        return None
+        waiter.join(min(limit, threading.TIMEOUT_MAX))
+        return child.returncode
     finally:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)  # and with it any workers that it started

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from . import rows
+from . import commands, inputs, rows, training
 from .runner import Result
 
 RATE, PER_CORE = "images_per_second", "images_per_cpu_second"
@@ -72,6 +72,30 @@ def _targets(on_gpu: bool) -> Iterator[Target]:
         "Pixel rate, of supervised", rows.STEP, pixels, (rows.SUPERVISED,), gpu_only(0.9), form=share
     )
     yield Target("Render, of copy bandwidth", rows.RENDER, bandwidth, (rows.COPY,), form=share)
+    if not on_gpu:
+        yield from _beyond_the_loader()
+
+
+def _beyond_the_loader() -> Iterator[Target]:
+    ours, pillow = (rows.on_input(who, inputs.PHOTOS) for who in (rows.CPU, rows.PILLOW))
+    yield Target(
+        "`cpu` over Pillow + torchvision on 12-megapixel photos, per core", ours, PER_CORE, (pillow,), 5
+    )
+    yield Target("`ninefold --help`, seconds", commands.HELP, "seconds", most=0.3, form="{:.2f}")
+    yield Target("`embed` over the fp32 loop", rows.EMBED, RATE, (rows.LOOP,), 2)
+    yield Target("`embed` over the loop, both in fp32", rows.EMBED_FP32, RATE, (rows.LOOP,))
+    yield Target("`embed` over the loop, both in bf16", rows.EMBED_BF16, RATE, (rows.LOOP_BF16,))
+    yield Target("`embed` in bf16 over fp32", rows.EMBED_BF16, RATE, (rows.EMBED_FP32,))
+    for name in (whole.name for whole in training.WHOLE_RECIPES):
+        for precision in rows.PRECISIONS:
+            ours, peer = (rows.whole_run(who, name, precision) for who in (rows.OURS, rows.VISSL))
+            yield Target(f"`{name}` over VISSL-style, both in {precision}", ours, RATE, (peer,))
+        for who in rows.OURS, rows.VISSL:
+            fp32, bf16 = (rows.whole_run(who, name, precision) for precision in rows.PRECISIONS)
+            yield Target(f"`{name}` in bf16 over fp32, {who}", bf16, RATE, (fp32,))
+        yield Target(
+            f"Logs and checkpoints, of a `{name}` run", f"`{name}`", "upkeep", most=0.02, form="{:.2%}"
+        )
 
 
 def verdicts(results: list[Result], on_gpu: bool) -> Iterator[Verdict]:

@@ -50,7 +50,7 @@ def measure(work: Work, seconds: float, device: torch.device) -> dict[str, float
     """Times `work` for about `seconds`, and for at least one call a round."""
     _round(work, 1, device)
     burst = calls = work.feed.burst if work.feed else 1
-    if work.feed:
+    if work.feed and work.feed.ahead:
         work.feed.drain()
     # Rounds are a number of calls, not a deadline: the host runs ahead of a GPU, and would queue too many.
     while (took := _round(work, calls, device).wall) < seconds / 10:
@@ -76,4 +76,4 @@ def measure(work: Work, seconds: float, device: torch.device) -> dict[str, float
     figures |= {f"{name}_per_second": ROUNDS * calls * each / wall for name, each in work.amounts.items()}
     if work.waiting:
         figures["data_wait"] = work.waiting.take() / wall
-    return figures
+    return figures | (work.afterwards(figures) if work.afterwards else {})

@@ -1,7 +1,7 @@
 """Whole training steps: ours, a VISSL-style one behind any loader, and a supervised one for scale."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -9,16 +9,17 @@ import torch
 from torch import nn
 
 from ninefold.models import TRUNKS
-from ninefold.pipelines import Batch, Loader
+from ninefold.pipelines import Loader
 from ninefold.shards import open_dataset
 from ninefold.train.config import load_recipe
 from ninefold.train.meter import Stopwatch
 from ninefold.train.ranks import Ranks
 from ninefold.train.recipe import Recipe
 from ninefold.train.setup import build_loader, build_step
-from ninefold.train.step import dtype_for
+from ninefold.train.step import Step, dtype_for
 
-from .loaders import Source
+from . import inputs
+from .loaders import Source, pillow_for
 from .peers.vissl import GatherStep
 from .work import BANK_ROWS, FOREVER, RATE, Feed, Setup, Work
 
@@ -28,16 +29,36 @@ ON_CPU = ("batch_size=8", "model.trunk=resnet18")
 CLASSES = 1000
 
 
-def recipe_for(setup: Setup, name: str = "pirl", overrides: tuple[str, ...] = ()) -> Recipe:
-    return load_recipe(name, [*(ON_GPU if setup.on_gpu else ON_CPU), *setup.overrides, *overrides])
+@dataclass(frozen=True)
+class WholeRecipe:
+    """A recipe with its own trunk and views, on data and a bank of the sizes that it is meant for."""
+
+    name: str
+    bank_rows: int
+    batch_size: int
+    data: inputs.Input | None = None  # in place of the corpus
+
+    def __call__(self, setup: Setup, make: Callable[[Setup], Work], precision: str = "auto") -> Work:
+        trunk = load_recipe(self.name).model.trunk
+        overrides = f"batch_size={self.batch_size}", f"model.trunk={trunk}", f"precision={precision}"
+        setup = inputs.written(setup, self.data) if self.data else setup
+        return make(replace(setup, overrides=overrides, recipe=self.name, bank_rows=self.bank_rows))
 
 
-def _ours(setup: Setup, recipe: Recipe) -> tuple[Loader, Callable[[Batch], None]]:
-    ranks, numbers = Ranks(setup.device), count()
+WHOLE_RECIPES = WholeRecipe("pirl-small", 9469, 128, inputs.IMAGENETTE), WholeRecipe("pirl", BANK_ROWS, 16)
+
+
+def recipe_for(setup: Setup, name: str = "", overrides: tuple[str, ...] = ()) -> Recipe:
+    fitting = ON_GPU if setup.on_gpu else ON_CPU
+    return load_recipe(name or setup.recipe, [*fitting, *setup.overrides, *overrides])
+
+
+def ours(setup: Setup, recipe: Recipe) -> tuple[Loader, Step]:
+    ranks = Ranks(setup.device)
     loader = build_loader(recipe, open_dataset(setup.shards), ranks)
-    step = build_step(recipe, loader, ranks, samples=BANK_ROWS)
+    step = build_step(recipe, loader, ranks, samples=setup.bank_rows)
     step.method.prepare(loader, ranks, recipe.micro_batch, pretrained=False)
-    return loader, lambda batch: step(batch, next(numbers), RATE)
+    return loader, step
 
 
 def _fed(setup: Setup, step: Callable[[Any], None], feed: Feed, batch_size: int) -> Work:
@@ -51,26 +72,29 @@ def _fed(setup: Setup, step: Callable[[Any], None], feed: Feed, batch_size: int)
     return Work(call, batch_size, feed, waiting)
 
 
-def step_alone(setup: Setup, name: str = "pirl", overrides: tuple[str, ...] = ()) -> Work:
-    recipe = recipe_for(setup, name, overrides)
-    loader, step = _ours(setup, recipe)
-    (batch,) = loader.batches(0, 1)
+def step_alone(setup: Setup, name: str = "", overrides: tuple[str, ...] = ()) -> Work:
+    loader, step = ours(setup, recipe_for(setup, name, overrides))
+    (batch,), numbers = loader.batches(0, 1), count()
     pixels = sum(view.numel() for view in batch.views.values()) // 3
-    return Work(lambda: step(batch), len(batch), amounts={"megapixels": pixels / 1e6})
+    return Work(lambda: step(batch, next(numbers), RATE), len(batch), amounts={"megapixels": pixels / 1e6})
 
 
-def end_to_end(setup: Setup) -> Work:
-    recipe = recipe_for(setup)
-    loader, step = _ours(setup, recipe)
+def fed_by_ours(setup: Setup, loader: Loader, step: Step) -> Work:
     batches: Iterator[Any] = loader.batches(0, FOREVER)
-    work = _fed(setup, step, Feed(batches, recipe.loader.prefetch), recipe.batch_size)
+    feed, numbers = Feed(batches, loader.settings.prefetch), count()
+    work = _fed(setup, lambda batch: step(batch, next(numbers), RATE), feed, step.recipe.batch_size)
     return replace(work, detail=f"the `{loader.settings.backend}` backend")
 
 
-def behind(setup: Setup, source: Source) -> Work:
+def end_to_end(setup: Setup) -> Work:
+    return fed_by_ours(setup, *ours(setup, recipe_for(setup)))
+
+
+def behind(setup: Setup, source: Source | None = None) -> Work:
+    """By default, behind the recipe's own views in Pillow."""
     recipe = recipe_for(setup)
-    feed = source(setup, recipe.batch_size)
-    return _fed(setup, GatherStep(recipe, BANK_ROWS, setup.device), feed, recipe.batch_size)
+    feed = source(setup, recipe.batch_size) if source else pillow_for(setup, recipe.batch_size, setup.recipe)
+    return _fed(setup, GatherStep(recipe, setup.bank_rows, setup.device), feed, recipe.batch_size)
 
 
 def supervised(setup: Setup) -> Work:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from ninefold.pipelines import PirlViews
@@ -17,6 +18,7 @@ RATE = 1e-5  # of learning: every update is made, and nothing diverges on a batc
 FOREVER = 2**40
 
 Pieces = dict[str, Tensor]  # "image" (B, 3, 224, 224) and "tiles" (B, 9, 3, 64, 64), on the device
+Maker = Callable[[Image], Pieces]  # of one image's views
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Setup:
     folder: Path  # temporary: the images, their shards, and the peers' caches
     device: torch.device
     overrides: tuple[str, ...] = ()  # of the training rows' recipe
+    recipe: str = "pirl"
+    bank_rows: int = BANK_ROWS
 
     @property
     def images(self) -> Path:
@@ -69,3 +73,4 @@ class Work:
     waiting: Stopwatch | None = None  # that `call` runs while it waits for data
     amounts: dict[str, float] = field(default_factory=dict)  # anything else in a call, to report as a rate
     detail: str = ""  # for the row's note: what was not known until it ran
+    afterwards: Callable[[dict[str, float]], dict[str, float]] | None = None  # more figures, given the rest

@@ -7,17 +7,16 @@ the top left corner of the unresized source, and so fails on a small image.
 from lightly.data import LightlyDataset
 from lightly.transforms import Jigsaw
 from lightly.transforms.multi_view_transform import MultiViewTransform
-from torch import Tensor
 from torch.utils.data import RandomSampler
 from torchvision.transforms import Compose, RandomResizedCrop
 
-from ..work import FOREVER, VIEWS, Feed, Setup
+from ..work import FOREVER, VIEWS, Feed, Pieces, Setup
 from .torch_data import colour, feed_from
 
 
 class Unlabelled(LightlyDataset):
-    def __getitem__(self, index: int) -> list[Tensor]:
-        return super().__getitem__(index)[0]
+    def __getitem__(self, index: int) -> Pieces:
+        return dict(zip(("image", "tiles"), super().__getitem__(index)[0], strict=True))
 
 
 def feed(setup: Setup, batch_size: int) -> Feed:

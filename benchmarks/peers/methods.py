@@ -1,15 +1,12 @@
-"""The other methods' views in Pillow and torchvision, in a `DataLoader` over `webdataset`."""
+"""The other methods' views in Pillow and torchvision."""
 
-import io
 import random
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import webdataset
 from PIL import Image, ImageFilter
 from torch import Tensor
-from torch.utils.data import DataLoader
 from torchvision import transforms as T
 from torchvision.transforms.functional import to_tensor
 
@@ -17,11 +14,9 @@ from ninefold.pipelines import CountingViews, DeitViews, JigsawViews, PirlViews,
 from ninefold.pipelines.plan import MEAN, STD
 from ninefold.pipelines.views.base import ColouredViews
 from ninefold.pipelines.views.permutations import permutation_set
-from ninefold.train import load_recipe
 
-from ..work import Feed, Setup
+from ..work import Maker
 
-Maker = Callable[[Image.Image], dict[str, Tensor]]
 NORMALISED = T.Compose([T.ToTensor(), T.Normalize(MEAN, STD, inplace=True)])
 HALVINGS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS, Image.Resampling.BOX
 
@@ -141,18 +136,3 @@ def maker_for(views: Any) -> Maker:
     return {JigsawViews: _jigsaw, RotationViews: _rotations, CountingViews: _counting, DeitViews: _deit}.get(
         type(views), _coloured
     )(views)
-
-
-def feed(setup: Setup, batch_size: int, recipe: str) -> Feed:
-    make = maker_for(load_recipe(recipe).views)
-
-    def pieces(sample: dict[str, Any]) -> dict[str, Tensor]:
-        file = Image.open(io.BytesIO(sample["jpg"]))
-        return make(file if file.mode == "RGB" else file.convert("RGB"))
-
-    samples = webdataset.WebDataset(setup.tars, resampled=True, shardshuffle=False).shuffle(256).map(pieces)
-    batches = (
-        {name: x for name, x in batch.items() if isinstance(x, Tensor)}
-        for batch in DataLoader(samples, batch_size)
-    )
-    return Feed(batches, ahead=0)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import webdataset
 from PIL import Image
-from torch import Tensor
 from torchvision import transforms
 
-from ..work import VIEWS, Feed, Setup
+from ..work import VIEWS, Feed, Maker, Pieces, Setup
 from .torch_data import colour, feed_from
 
 
@@ -20,9 +19,7 @@ class PirlPieces:
         self.canvas = transforms.RandomResizedCrop(VIEWS.canvas, VIEWS.tile_scale)
         self.colour = colour()
 
-    def __call__(self, sample: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        file = Image.open(io.BytesIO(sample["jpg"]))
-        source = file if file.mode == "RGB" else file.convert("RGB")
+    def __call__(self, source: Image.Image) -> Pieces:
         canvas, tiles = self.canvas(source), []
         for cell in random.sample(range(VIEWS.grid**2), VIEWS.grid**2):
             top, left = (
@@ -30,10 +27,15 @@ class PirlPieces:
                 for place in divmod(cell, VIEWS.grid)
             )
             tiles.append(self.colour(canvas.crop((left, top, left + VIEWS.tile, top + VIEWS.tile))))
-        return self.colour(self.view(source)), torch.stack(tiles)
+        return {"image": self.colour(self.view(source)), "tiles": torch.stack(tiles)}
 
 
-def feed(setup: Setup, batch_size: int) -> Feed:
+def _opened(sample: dict[str, Any]) -> Image.Image:
+    file = Image.open(io.BytesIO(sample.get("jpg") or sample.get("png") or sample["webp"]))
+    return file if file.mode == "RGB" else file.convert("RGB")
+
+
+def feed(setup: Setup, batch_size: int, make: Maker) -> Feed:
     # Resampled shards never end, so no worker idles or restarts between epochs.
     samples = webdataset.WebDataset(setup.tars, resampled=True, shardshuffle=False).shuffle(256)
-    return feed_from(samples.map(PirlPieces()), setup, batch_size)
+    return feed_from(samples.map(lambda sample: make(_opened(sample))), setup, batch_size)

@@ -1,7 +1,8 @@
-"""What the two peers that stand on torchvision and torch's `DataLoader` share."""
+"""What the peers that stand on torchvision and torch's `DataLoader` share."""
 
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchvision import transforms
 
@@ -28,15 +29,12 @@ def colour() -> transforms.Compose:
 def feed_from(
     samples: Dataset[Any], setup: Setup, batch_size: int, sampler: Sampler[int] | None = None
 ) -> Feed:
-    """Each of `samples` is (image, tiles)."""
+    """Each of `samples` is a dictionary of views, to which `webdataset` adds a key."""
     # On one core a worker would add nothing but a copy through shared memory.
     workers = setup.threads if setup.threads > 1 else 0
     loader = DataLoader(samples, batch_size, sampler=sampler, num_workers=workers, pin_memory=setup.on_gpu)
     batches = (
-        {
-            name: x.to(setup.device, non_blocking=True)
-            for name, x in zip(("image", "tiles"), pair, strict=True)
-        }
-        for pair in loader
+        {name: x.to(setup.device, non_blocking=True) for name, x in batch.items() if isinstance(x, Tensor)}
+        for batch in loader
     )
     return Feed(batches, ahead=PREFETCH * workers, burst=max(workers, 1))

@@ -1,0 +1,43 @@
+"""A ResNet-18's features of a set of JPEGs: ours, and the loop that people write."""
+
+import torch
+import torchvision
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
+
+from ninefold.evaluate import FeatureSettings, extract
+from ninefold.pipelines.plan import MEAN, STD
+from ninefold.shards import open_dataset
+from ninefold.train import Ranks, load_model
+from ninefold.train.config import settings_from
+from ninefold.train.step import dtype_for
+
+from . import corpus
+from .work import Setup, Work
+
+IMAGES = 256
+
+
+def ours(setup: Setup, overrides: tuple[str, ...] = ()) -> Work:
+    trunk, dataset = load_model("random:resnet18").trunk, open_dataset(corpus.packed(setup, IMAGES))
+    settings, ranks = settings_from(FeatureSettings, {}, overrides), Ranks(setup.device)
+    detail = str(dtype_for(settings.precision, setup.device)).removeprefix("torch.")
+    return Work(lambda: extract(trunk, dataset, settings, ranks).values, len(dataset), detail=detail)
+
+
+def loop(setup: Setup, bf16: bool = False) -> Work:
+    model = torchvision.models.resnet18().eval()
+    model.fc = torch.nn.Identity()
+    view = T.Compose([T.Resize(256), T.CenterCrop(224), T.ToTensor(), T.Normalize(MEAN, STD)])
+    images = torchvision.datasets.ImageFolder(corpus.labelled(setup, IMAGES), view)
+    workers = setup.threads if setup.threads > 1 else 0
+    loader = DataLoader(
+        images, FeatureSettings.batch_size, num_workers=workers, persistent_workers=workers > 0
+    )
+
+    @torch.inference_mode()
+    def features() -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            return torch.cat([model(batch).float() for batch, _ in loader])
+
+    return Work(features, len(images))

@@ -60,12 +60,14 @@ def recipes(
     overrides: Overrides = None,
 ) -> None:
     """List the built-in recipes, or print one in full."""
-    from ..train.config import built_in_recipes, load_recipe, to_toml
-
     if recipe:
-        out.print(to_toml(load_recipe(recipe, overrides or ())), end="")
-    for name, text in ({} if recipe else built_in_recipes()).items():
-        out.print(f"{name:26} {text.splitlines()[0].removeprefix('# ')}")
+        from ..train.config import load_recipe, to_toml
+
+        return out.print(to_toml(load_recipe(recipe, overrides or ())), end="")
+    # By path, as importing `train` would bring torch, and seconds with it.
+    files = Path(__file__).parents[1].glob("train/recipes/*.toml")
+    for file in sorted(files, key=lambda file: file.stem):
+        out.print(f"{file.stem:26} {file.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 def preview(

@@ -21,6 +21,8 @@ HELP = "`--help`"
 HELD_OUT = 32
 NINEFOLD = "-m ninefold.cli"
 WITHOUT_TORCH = """-c 'import sys; sys.modules["torch"] = None; from ninefold.cli import main; main()'"""
+# Collecting garbage is a third of the time that it takes to import torch and leave, so a floor does without.
+FLOOR = "import atexit, gc; gc.disable(); atexit.register(gc.freeze); from benchmarks.floors import *; "
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _ours(name: str, rest: str, size: Size, on: str = "", start: str = NINEFOLD,
 def _beside(floor: str, code: str, size: Size, *rows: Row) -> Iterator[Row]:
     name = f"floor: {floor}"
     yield from (replace(row, against=name) for row in rows)
-    yield _row(name, shlex.join(["-c", f"from benchmarks.floors import *; {code}"]), size)
+    yield _row(name, shlex.join(["-c", FLOOR + code]), size)
 
 
 def _once(size: Size) -> Iterator[Row]:

@@ -15,11 +15,11 @@ from ninefold.train.step import dtype_for
 from . import corpus
 from .work import Setup, Work
 
-IMAGES = 256
+MODEL, IMAGES = "random:resnet18", 256
 
 
 def ours(setup: Setup, overrides: tuple[str, ...] = ()) -> Work:
-    trunk, dataset = load_model("random:resnet18").trunk, open_dataset(corpus.packed(setup, IMAGES))
+    trunk, dataset = load_model(MODEL).trunk, open_dataset(corpus.packed(setup, IMAGES))
     settings, ranks = settings_from(FeatureSettings, {}, overrides), Ranks(setup.device)
     detail = str(dtype_for(settings.precision, setup.device)).removeprefix("torch.")
     return Work(lambda: extract(trunk, dataset, settings, ranks).values, len(dataset), detail=detail)
@@ -28,6 +28,7 @@ def ours(setup: Setup, overrides: tuple[str, ...] = ()) -> Work:
 def loop(setup: Setup, bf16: bool = False) -> Work:
     model = torchvision.models.resnet18().eval()
     model.fc = torch.nn.Identity()
+    model.load_state_dict(load_model(MODEL).trunk.state_dict())
     view = T.Compose([T.Resize(256), T.CenterCrop(224), T.ToTensor(), T.Normalize(MEAN, STD)])
     images = torchvision.datasets.ImageFolder(corpus.labelled(setup, IMAGES), view)
     workers = setup.threads if setup.threads > 1 else 0

@@ -1,6 +1,8 @@
 """The peers do the work that the tables say, and the harness reports what happened. Nothing is timed."""
 
+import re
 import sys
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -13,14 +15,27 @@ from support import texture
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # benchmarks/ is not installed with the package
 
-from benchmarks import corpus, loaders, report, rows, runner, targets, timing
+from benchmarks import (
+    commands,
+    corpus,
+    embed,
+    inputs,
+    loaders,
+    report,
+    rows,
+    runner,
+    targets,
+    timing,
+    training,
+    upkeep,
+)
 from benchmarks.peers.methods import maker_for
 from benchmarks.peers.vissl import GatherNce
 from benchmarks.work import Feed, Setup, Work
 from ninefold.models import nce, unit
 from ninefold.pipelines import make_loader
 from ninefold.pipelines.plan import MEAN, STD
-from ninefold.shards import NinefoldError
+from ninefold.shards import NinefoldError, open_dataset
 from ninefold.train import load_recipe
 from ninefold.train.methods.pirl import PirlSettings
 
@@ -121,7 +136,10 @@ def test_every_target_and_priority_names_a_row(setup, device, monkeypatch):
     judged = report.as_json(results, setup, "data")["targets"]
     assert len(judged) == len(list(targets._targets(setup.on_gpu)))
     assert not any(target["not_measured"] for target in judged)
-    assert not setup.on_gpu or set(rows.FIRST_ON_GPU) <= {row.name for row in every}
+    assert len(names := {row.name for row in every}) == len(every)
+    assert {row.against for row in every} <= names | {""}
+    assert not setup.on_gpu or {row.table for row in every} == set(rows.ON_GPU)
+    assert not setup.on_gpu or set(rows.FIRST_ON_GPU) <= names
 
     results[0] = runner.Result(every[0], "failed", "a reason")
     text = report.as_markdown(results, setup, "data")
@@ -139,3 +157,48 @@ def test_each_methods_peer_makes_views_of_our_shapes(toy, recipe):
     (batch,) = make_loader(toy, views, 2, backend="cpu", device="cpu").batches(0, 1)
     theirs = maker_for(views)(texture(0, 300, 260))
     assert [view.shape for view in theirs.values()] == [view.shape[1:] for view in batch.views.values()]
+
+
+@pytest.mark.parametrize("name", inputs.INPUTS)
+def test_both_loaders_read_each_input(setup, name, monkeypatch):
+    pytest.importorskip("webdataset")
+    monkeypatch.setattr(Setup, "threads", 1)
+    monkeypatch.setattr(inputs.os, "sync", lambda: None)
+    data = replace(inputs.INPUTS[name], distinct=1, samples=2, batch_size=2)
+    for source in partial(loaders.ours, backend="cpu"), loaders.pillow:
+        work = inputs.loading(setup, data, source)
+        assert work.call()["tiles"].shape == (work.images, 9, 3, 64, 64)
+    with open_dataset(inputs.written(setup, data).shards) as dataset:
+        assert (dataset.widths[0] * dataset.heights[0] == 12_000_000) == (name == inputs.PHOTOS)
+
+
+def test_a_command_is_timed_skipped_or_failed(setup):
+    def outcome(name, rest="", **more):
+        return runner.run(commands._ours(name, rest, commands.SIZES[0], **more), setup, 0.001, 60)
+
+    assert outcome("export --format papyrus").status == "skipped"
+    assert outcome("shards info", "{f.out}/absent").status == "failed"
+    assert outcome("recipes", start=commands.WITHOUT_TORCH).status == "ok"
+    light = rows.matching(list(commands.rows(setup)), re.compile("--help|`shards info`, 64"))
+    assert len(light) == 4  # with their floors
+    assert all(runner.run(row, setup, 0.001, 60).figures["seconds"] > 0 for row in light)
+
+
+def test_the_loop_gives_our_features(setup, monkeypatch):
+    monkeypatch.setattr(Setup, "threads", 1)
+    monkeypatch.setattr(embed, "IMAGES", 2)
+    ours, theirs = embed.ours(setup, ("precision=fp32",)).call(), embed.loop(setup).call()
+    assert ours.shape == (2, 512) and (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_a_whole_recipe_runs_on_both_sides_with_its_upkeep(setup, monkeypatch):
+    pytest.importorskip("webdataset")
+    monkeypatch.setattr(Setup, "threads", 1)
+    whole = training.WholeRecipe("pirl-small", bank_rows=256, batch_size=4)
+    assert whole(setup, training.recipe_for, "fp32") == load_recipe(
+        "pirl-small", ["batch_size=4", "precision=fp32"]
+    )
+    whole(setup, training.behind).call()
+    monkeypatch.setattr("ninefold.train.run.write_report", lambda *_: None)
+    figures = whole(setup, upkeep.costs).afterwards({"ms_per_call": 100.0})
+    assert 0 < figures["upkeep"] < 1 and figures["checkpoint_ms"] > 0

@@ -163,6 +163,8 @@ class Fetcher:
                             self._changed.wait(ROOM_PAUSE)
             except (NinefoldError, OSError):
                 continue  # the read that needs this shard meets the same fault, and reports it
+            except KeyboardInterrupt:  # from `limit_waits`
+                return
 
     def close(self) -> None:
         """Stop fetching ahead and retrying, and let the cache have this reader's room."""

@@ -4,10 +4,13 @@ import errno
 import logging
 import os
 import random
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from types import FrameType
 from typing import TypeVar
 
 from .errors import NinefoldError, Refused, Unreachable
@@ -21,6 +24,37 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
 _WARN_EVERY = 30  # seconds; an outage meets every thread at once
 _warned = -float("inf")
 _CREDENTIALS = "Check the address and your credentials"
+_TICK = 0.1  # seconds between a waiting thread's looks at `_limit`
+_limit = float("inf")
+
+
+def limit_waits(seconds: float = float("inf")) -> None:
+    """From now on, a thread raises KeyboardInterrupt once its source has been failing for `seconds`.
+
+    With 0 it also walks away from a request under way. This takes no lock, so a signal handler may call it.
+    """
+    global _limit
+    _limit = seconds
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Lets Ctrl-C end every thread's wait for a server. Python interrupts only the main one, which joins the rest."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        limit_waits(0)
+        handler(number, frame)
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        limit_waits()
 
 
 @contextmanager
@@ -61,23 +95,54 @@ def retried(attempt: Callable[[], T], *, seen: bool = False, stopped: threading.
     yet know its buckets or its users.
     """
     passing = (Unreachable, Refused, FileNotFoundError) if seen else (Unreachable,)
-    patience, pause, deadline = _patience(), FIRST_PAUSE, None
+    patience, pause, since = _patience(), FIRST_PAUSE, None
     while True:
         try:
-            return attempt()
+            return _leavable(attempt)
         except passing as error:
             fault = str(error).removesuffix(".")
-        deadline = deadline or time.monotonic() + patience
-        if (left := deadline - time.monotonic()) > 0:
+        since = since or time.monotonic()
+        if (left := since + patience - time.monotonic()) > 0:
             _warn(fault, left)
             # At random, so that a cluster's ranks do not all return to a weak server at once.
-            if not (stopped or threading.Event()).wait(min(left, pause * random.uniform(0.5, 1))):
+            if _rest(min(left, pause * random.uniform(0.5, 1)), since, stopped or threading.Event()):
                 pause = min(2 * pause, LONGEST_PAUSE)
                 continue
         raise Unreachable(
             f"{fault}. Gave up after {patience:g} s. Check the server and the network, then run the same "
             "command again; NINEFOLD_RETRY_SECONDS sets how long to wait."
         )
+
+
+def _leavable(attempt: Callable[[], T]) -> T:
+    """fsspec's calls cannot be cancelled, so a thread that will be joined has a daemon make them."""
+    caller = threading.current_thread()
+    if caller.daemon or caller is threading.main_thread():
+        return attempt()
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(attempt())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(None, run, "ninefold-request", daemon=True).start()
+    while not wait([outcome], _TICK).done:
+        if not _limit:
+            raise KeyboardInterrupt
+    return outcome.result()
+
+
+def _rest(seconds: float, failing_since: float, stopped: threading.Event) -> bool:
+    """Whether the pause ran to its end."""
+    end = time.monotonic() + seconds
+    while (now := time.monotonic()) < end:
+        if now - failing_since >= _limit:
+            raise KeyboardInterrupt
+        if stopped.wait(min(end - now, _TICK)):
+            return False
+    return True
 
 
 def _warn(fault: str, left: float) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..shards.retry import limit_waits
 from .ranks import Ranks
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+OUTAGE_SECONDS = 2.0  # how long a failing server may hold up the checkpoint that Ctrl-C asks for
 
 
 class StopSignal:
@@ -31,16 +33,26 @@ class StopSignal:
     def __exit__(self, kind: object, *_: object) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        if self._handlers or kind is None:
+            limit_waits()
         for work, _vote in self._votes if kind is None else []:
             work.wait()
 
     def _receive(self, number: int, _frame: object) -> None:
         if number == self._received == signal.SIGINT and self._ranks.size == 1:
+            limit_waits(0)
             raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            limit_waits(OUTAGE_SECONDS)
         self._received = number
 
     def agreed(self) -> int:
         """The signal to stop for, or 0. Every rank calls it once a step and gets the same answer."""
+        if number := self._poll():
+            limit_waits(0)  # no batch that is still being read will be used
+        return number
+
+    def _poll(self) -> int:
         if self._ranks.size == 1:
             return self._received
         # A vote is counted one step after it is cast, by when it has arrived, and it never touches the device.

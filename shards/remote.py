@@ -14,6 +14,7 @@ Details = dict[str, Any]
 
 _EXTRAS = {"http": "remote", "https": "remote", "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _BLOCK = 16 << 20  # of one request to an object store, and so the memory that a download holds
+_S3_REQUESTS = 3  # in one attempt, so that a single failed block does not restart its shard
 
 
 def _system(url: str) -> Any:
@@ -28,11 +29,19 @@ def _system(url: str) -> Any:
             # aiohttp would otherwise ignore proxy settings, and end any download after five minutes.
             timeout = ClientTimeout(total=None, sock_connect=30, sock_read=60)
             options["client_kwargs"] = {"trust_env": True, "timeout": timeout}
-        fsspec.get_filesystem_class(protocol)
+        kind = fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         fix = f"it needs {needs_extra(_EXTRAS[protocol])}" if protocol in _EXTRAS else error
         raise ShardError(f"Cannot read {shown(url)}: {fix}.") from None
-    return fsspec.filesystem(protocol, **options)
+    if _EXTRAS.get(protocol) != "s3":
+        return fsspec.filesystem(protocol, **options)
+    # s3fs retries at two levels, around botocore's own retries. Left alone they make one attempt 125 requests,
+    # which is half an hour with a silent server.
+    chosen = fsspec.config.apply_config(kind, {}).get("config_kwargs") or {}
+    options["config_kwargs"] = {"retries": {"total_max_attempts": _S3_REQUESTS}} | chosen
+    system = fsspec.filesystem(protocol, **options)
+    system.retries = 1
+    return system
 
 
 def _ask(url: str, question: Callable[[Any], T], seen: bool = False) -> T:

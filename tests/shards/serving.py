@@ -22,7 +22,7 @@ class Server:
         folder.mkdir()
         self.folder, self.port = folder, 0
         self.sent, self.ranges = Counter(), Counter()  # whole files and parts, by name
-        # By name, what its next downloads meet: a status, "cut", "flip", or "stall" until `go` is set.
+        # By name, what its next downloads meet: a status, "drop", "cut", "flip", or "stall" until `go` is set.
         self.faults = defaultdict(list)
         self.go = threading.Event()
         self.lists = self.takes_ranges = True
@@ -72,6 +72,8 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         fault = owner.faults[path.name].pop(0) if owner.faults[path.name] else None
         if isinstance(fault, int):
             return self.send_error(fault)
+        if fault == "drop":
+            return None
         data = path.read_bytes()
         span = owner.takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         (owner.ranges if span else owner.sent)[path.name] += 1

@@ -8,9 +8,10 @@ import traceback
 
 import fsspec
 import pytest
+from support import need
 
 from ninefold.cli import main
-from ninefold.shards import ShardError, build, open_dataset, urls
+from ninefold.shards import ShardError, build, open_dataset, remote, urls
 from ninefold.shards.verify import find_faults
 
 from .making import labels_of, photo, photos, tar_bytes, write_folder, write_shards
@@ -148,6 +149,21 @@ def test_a_server_that_stays_away_is_an_error_and_never_a_bad_sample(server, loc
             reading()
     server.faults.clear()
     assert dataset.read([5]) == [photo(5)]
+
+
+def test_the_s3_clients_own_retries_do_not_multiply(server, monkeypatch):
+    need("s3fs")
+    settings = {"endpoint_url": server.url, "anon": True, "config_kwargs": {"user_agent": "mine"}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NINEFOLD_RETRY_SECONDS", "0")
+    write_folder(server.folder, {"bucket/file": b"0123456789"})
+    assert remote.part("s3://bucket/file", 2, 3) == b"234"
+    assert remote._system("s3://bucket").s3.meta.config.user_agent.startswith("mine")
+    server.faults["file"] = ["drop"] * 200
+    with pytest.raises(ShardError, match="Gave up"):
+        remote.part("s3://bucket/file", 2, 3)
+    assert 200 - len(server.faults["file"]) <= 6  # aiohttp may itself repeat a request once
 
 
 @pytest.mark.parametrize("takes_ranges", [True, False])

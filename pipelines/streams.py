@@ -7,6 +7,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -66,6 +67,16 @@ class HostStream:
         source.copy_to_external(ctypes.c_void_p(target.data_ptr()))
 
 
+@cache
+def _side_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """The stream that makes batches and the private one, which all of a device's loaders share.
+
+    torch deals 32 streams in rotation and caches memory for each. A pair for every loader, of which the k-NN
+    monitor makes two at a time, would strand memory, and in time put work on another loader's private stream.
+    """
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+
 class CudaStream(HostStream):
     """Batches are made on a stream of their own, beside the training step."""
 
@@ -74,7 +85,7 @@ class CudaStream(HostStream):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache_dir() / "triton"))
-        self._stream, self._private = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._stream, self._private = _side_streams(device)
 
     def staging(self, shape: Shape, dtype: torch.dtype = torch.uint8) -> Tensor:
         # torch's pinned allocator hands a block out again only after the copies from it have finished.
@@ -89,9 +100,9 @@ class CudaStream(HostStream):
 
     @contextmanager
     def producing(self) -> Iterator[Any]:
-        torch.cuda.set_device(self.device)  # a new thread would otherwise open a context on GPU 0
-        event = torch.cuda.Event()
-        with torch.cuda.stream(self._stream):
+        # A new thread would otherwise open a context on GPU 0. The caller's own thread gets its device back.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            event = torch.cuda.Event()
             yield event
             event.record(self._stream)
 
@@ -102,7 +113,7 @@ class CudaStream(HostStream):
             tensor.record_stream(consumer)
 
     def isolated(self, make: Callable[[], list[Tensor]]) -> list[Tensor]:
-        # nvJPEG's hardware decoder is reported to write without waiting for its stream. The allocator
+        # torchvision allocates on the current stream, but nvJPEG writes without waiting for it. The allocator
         # keeps blocks by stream, so on a drained private one no block it is given has work pending.
         with torch.cuda.stream(self._private):
             self._private.synchronize()

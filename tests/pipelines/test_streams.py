@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import DEVICE, levels, need, small_views
 
-from ninefold.pipelines import EvalView, make_loader
+from ninefold.pipelines import EvalView, make_loader, streams
 from ninefold.pipelines.streams import CudaStream, HostStream
 from ninefold.train.meter import Stopwatch
 
@@ -59,11 +59,17 @@ class FakeCuda:
             finally:
                 cuda.current = before
 
+        @contextmanager
+        def device(chosen):
+            before, cuda.device = cuda.device, chosen
+            yield
+            cuda.device = before
+
         self.current = self.compute = Stream()
+        self.device = torch.device("cuda", 0)
         fakes = {"Stream": Stream, "Event": Event, "stream": on, "current_stream": lambda _: cuda.current}
-        for name, fake in (
-            fakes | {"set_device": lambda device: cuda.calls.append(("device", device))}
-        ).items():
+        fakes |= {"device": device, "set_device": lambda chosen: setattr(cuda, "device", chosen)}
+        for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
 
 
@@ -82,15 +88,18 @@ class Buffer:
 
 @pytest.fixture
 def cuda(monkeypatch):
-    return FakeCuda(monkeypatch)
+    streams._side_streams.cache_clear()
+    yield FakeCuda(monkeypatch)
+    streams._side_streams.cache_clear()
 
 
 @pytest.mark.parametrize("late", ["loader", "step"])
 def test_the_step_reads_a_batch_after_it_is_written_and_before_it_is_reused(cuda, late):
     stream, buffer, read = CudaStream(torch.device("cuda", 3)), Buffer(), []
     with stream.producing() as event:
-        assert cuda.current is not cuda.compute and cuda.calls == [("device", torch.device("cuda", 3))]
+        assert cuda.current is not cuda.compute and cuda.device.index == 3
         cuda.current.queue.append(lambda: setattr(buffer, "value", "pixels"))
+    assert cuda.device.index == 0  # the start-up check makes a batch on the caller's thread
     stream.hand_over([buffer], event)
     assert not any(call[0] == "drain" for call in cuda.calls)  # the host never waits
     cuda.compute.queue.append(lambda: read.append(buffer.value))
@@ -107,8 +116,18 @@ def test_nvjpeg_runs_on_a_private_stream_that_is_drained_before_and_after(cuda):
         loading = cuda.current
         stream.isolated(lambda: cuda.calls.append(("decode", cuda.current)) or [image])
     private = cuda.calls[-1][1]
-    assert cuda.calls[1:] == [("drain", private), ("decode", private), ("drain", private)]
+    assert cuda.calls == [("drain", private), ("decode", private), ("drain", private)]
     assert private not in (loading, cuda.compute) and image.claimed_by == [loading]
+
+
+def test_more_loaders_take_no_more_of_torchs_streams(cuda):
+    used = set()
+    for number in 0, 1, 0, 0, 1:
+        stream = CudaStream(torch.device("cuda", number))
+        with stream.producing():
+            used.add(cuda.current)
+            stream.isolated(lambda: used.add(cuda.current) or [])
+    assert len(used) == 4
 
 
 def test_data_wait_is_the_compute_streams_idle_time(cuda):

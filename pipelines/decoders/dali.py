@@ -58,7 +58,11 @@ class DaliBackend(DeviceBackend):
             boxes = request.boxes[rows, view]
             inputs[f"start{view}"] = np.ascontiguousarray(boxes[:, [1, 0]], np.float32)
             inputs[f"end{view}"] = np.ascontiguousarray(boxes[:, [3, 2]], np.float32)
-        outputs = graph.run(**inputs)  # without a stream, it returns when the outputs are complete
+        try:
+            outputs = graph.run(**inputs)  # without a stream, it returns when the outputs are complete
+        except (RuntimeError, ValueError, IndexError) as error:  # an operator's C++ exception keeps its kind
+            # The cause comes last, after a traceback of the graph's definition.
+            raise RuntimeError(str(error).rpartition("encountered:")[2].strip()) from error
 
         canvases = [self.stream.empty((len(rows), side, side, 3)) for side in request.sides]
         for output, canvas in zip(outputs, canvases, strict=True):

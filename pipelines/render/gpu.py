@@ -5,11 +5,14 @@ needs the rest of its piece: contrast needs the mean, sharpness the neighbours, 
 Blocks leave partial results and the next launch reduces them, so no atomics make the result vary.
 """
 
+from subprocess import CalledProcessError
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...shards import NinefoldError
 from .. import plan
 
 BLOCK = 1024
@@ -185,8 +188,16 @@ def render(canvases: Tensor, pieces: Tensor, affine: Tensor, out: Tensor) -> Non
     padded = triton.next_power_of_2(blocks)
     partials = torch.empty((batch * per_canvas, padded, 8), dtype=torch.float32, device=out.device)
     levels = torch.empty(out.numel(), dtype=torch.uint8, device=out.device)
-    for stage in range(4):
-        render_kernel[batch * per_canvas, blocks](
-            canvases, pieces, affine, partials, levels, out, canvases.stride(0), per_canvas,
-            SIDE=side, BLOCK=BLOCK, BLOCKS=padded, STAGE=stage,
-        )  # fmt: skip
+    try:
+        for stage in range(4):
+            render_kernel[batch * per_canvas, blocks](
+                canvases, pieces, affine, partials, levels, out, canvases.stride(0), per_canvas,
+                SIDE=side, BLOCK=BLOCK, BLOCKS=padded, STAGE=stage,
+            )  # fmt: skip
+    except (RuntimeError, CalledProcessError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise NinefoldError(
+            "Triton cannot build its launcher, and every backend renders with Triton on a GPU. Install a C "
+            "compiler and Python's headers (on Debian, gcc and python3-dev), or name a compiler in CC."
+        ) from error

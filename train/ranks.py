@@ -192,11 +192,21 @@ def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
         group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=limit)
         yield Ranks(device, rank, size, group, dist.new_group(backend="gloo", timeout=limit))
     except RuntimeError as error:
+        # NCCL's errors all begin alike, and give their cause further down.
+        cause = str(error).split("Last error:")[-1].strip() or str(error)
+        cause = cause.partition("\n")[0][-200:]
+        if "ncclInvalidUsage" in str(
+            error
+        ):  # it would only happen again, so it must not look like a lost rank
+            raise NinefoldError(
+                f"NCCL refuses this job ({cause}). Start one rank for each GPU and leave device at auto; "
+                "NCCL_DEBUG=WARN says more."
+            ) from error
         if not isinstance(error, dist.DistError) and not any(sign in str(error) for sign in _LOST):
             raise
         raise RankLost(
             f"Rank {rank} stops, because another rank has died or has been silent for {timeout:g} s. "
-            f"The same command resumes from the last checkpoint. ({str(error).splitlines()[0][-200:]})"
+            f"The same command resumes from the last checkpoint. ({cause})"
         ) from error
     # Not after a failure: tearing down waits for collectives that will never finish.
     dist.destroy_process_group()

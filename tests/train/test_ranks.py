@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from support import CPU, NINEFOLD, TORCHRUN, assert_same_run, lines, saved, sets, tiny
 
 from ninefold.evaluate import FeatureSettings, extract, knn_monitor
-from ninefold.shards import open_dataset
+from ninefold.shards import NinefoldError, open_dataset
 from ninefold.train import Ranks, load_model
 from ninefold.train import ranks as ranks_module
 
@@ -135,6 +136,26 @@ def test_a_dead_or_hung_rank_ends_the_other_with_a_message(toy, tmp_path, fate):
     finally:
         victim.kill(), survivor.kill()
     assert survivor.returncode == 69 and "another rank has died" in message and "Traceback" not in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "status"),
+    [
+        ("ncclInvalidUsage", "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", 1),
+        ("ncclSystemError", "Error while creating shared memory segment /dev/shm/nccl-a", 69),
+    ],
+)
+def test_nccls_cause_is_shown_and_a_wrong_launch_is_not_a_lost_rank(monkeypatch, kind, cause, status):
+    monkeypatch.setattr(ranks_module, "_launch", lambda: (0, 2, 0))
+    monkeypatch.setattr(ranks_module, "_name_this_attempt", lambda *_: "name")
+    monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 2)]))
+    for name in "init_process_group", "new_group":
+        monkeypatch.setattr(dist, name, lambda *_, **__: None)
+    with pytest.raises(NinefoldError, match=cause) as caught, ranks_module.join("cpu"):
+        raise dist.DistBackendError(
+            f"NCCL error in: NCCLUtils.cpp:93\n{kind}: ...\nLast error:\n{cause}\nframe #0"
+        )
+    assert getattr(caught.value, "exit_status", 1) == status
 
 
 def test_profile_reports_each_rank(toy):

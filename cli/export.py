@@ -23,7 +23,7 @@ def export(
     from ..evaluate import export as write
     from ..train import load_model
 
-    card = write(load_model(model), file, format or "torchvision")
+    card = write(load_model(model), file, format)
     code = "\n".join(json.loads(card.read_bytes())["load"])
     err.print(f"Wrote {file} and {card}. To use it:\n")
     out.print(code.replace(repr(file.name), repr(str(file))))  # the card itself holds no path

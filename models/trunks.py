@@ -41,6 +41,7 @@ TRUNKS: dict[str, Callable[[], Trunk]] = {
     "resnet50-c2x": lambda: ResNet(Doubled(resnet.Bottleneck, [3, 4, 6, 3])),
     "alexnet": lambda: AlexNet(stride=4),
     "alexnet-cfn": lambda: AlexNet(stride=2),
+    "alexnet-vissl": lambda: AlexNet(stride=2, vissl=True),
     "deit-tiny": lambda: Vit(192, heads=3),
     "deit-small": lambda: Vit(384, heads=6),
     "deit-base": lambda: Vit(768, heads=12),

@@ -1,23 +1,23 @@
 """What a MODEL argument names: a run, `RUN@EPOCH`, a weights file, `timm:NAME` or `random:TRUNK`."""
 
-import json
+import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 from xxhash import xxh3_64
 
 from ..models import Trunk, UnknownTrunk, make_trunk
+from ..models.timm import TimmTrunk
 from ..shards import NinefoldError
-from . import checkpoints, storage
+from . import checkpoints, foreign, storage
+from .foreign import Weights, card_path
 
-STOCK = ("resnet18", "resnet50", "small")  # the trunks that torchvision's own classes can hold
+log = logging.getLogger("ninefold")
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,6 @@ class Model:
 
 def snapshot_path(run: Path, epoch: int) -> Path:
     return run / "snapshots" / f"epoch-{epoch:04d}.pt"
-
-
-def card_path(weights: Path) -> Path:
-    """Where an exported file's preprocessing is recorded."""
-    return weights.with_name(weights.name + ".json")
 
 
 def load_model(model: str | Path) -> Model:
@@ -74,15 +69,12 @@ def _load(model: str | Path) -> Model:
             raise NinefoldError(
                 f"{path} has no checkpoint. Give the folder that `ninefold pretrain --out` wrote."
             )
-        return _from_content(found[0], path)
+        return _from_checkpoint(found[0], path)
     if not path.is_file():
         raise NinefoldError(
             f"{model} does not exist. MODEL is a run folder, RUN@EPOCH, a weights file, timm:NAME or random:TRUNK."
         )
-    try:
-        return _from_content(load_file(path) if path.suffix == ".safetensors" else storage.load(path), path)
-    except SafetensorError as error:
-        raise NinefoldError(f"{path} is not a whole safetensors file: {error}.") from error
+    return _from_file(path)
 
 
 def new_trunk(name: str, pretrained: bool = False) -> Trunk:
@@ -99,58 +91,86 @@ def seeded_trunk(name: str, pretrained: bool = False) -> Trunk:
         return new_trunk(name, pretrained)
 
 
-def _from_content(content: Any, path: Path) -> Model:
-    if isinstance(content, dict) and "ninefold" in content:
-        recipe, network = content["recipe"], content["network"]
-        weights = {
-            key.removeprefix("trunk."): value for key, value in network.items() if key.startswith("trunk.")
-        }
-        return Model(
-            *_recognise(weights, path, (recipe["model.trunk"],)),
-            recipe["views.size"],
-            recipe,
-            content["step"],
-            content["samples"],
-            next((up for up in (path, *path.parents[:3]) if (up / "metrics.jsonl").is_file()), None),
-        )
-    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise NinefoldError(
-            f"{path} is not a flat dictionary of tensors, as `torch.save(model.state_dict())` writes."
-        )
-    name, trunk = _recognise(
-        {key: value for key, value in content.items() if not key.startswith("fc.")}, path, STOCK
+def _from_checkpoint(content: dict[str, Any], path: Path) -> Model:
+    recipe, network = content["recipe"], content["network"]
+    weights = {
+        key.removeprefix("trunk."): value for key, value in network.items() if key.startswith("trunk.")
+    }
+    return Model(
+        *_recognise(weights, path, (recipe["model.trunk"],)),
+        recipe["views.size"],
+        recipe,
+        content["step"],
+        content["samples"],
+        next((up for up in (path, *path.parents[:3]) if (up / "metrics.jsonl").is_file()), None),
     )
-    try:
-        size = (
-            int(json.loads(card_path(path).read_bytes())["preprocessing"]["crop"])
-            if card_path(path).exists()
-            else trunk.size
+
+
+def _from_file(path: Path) -> Model:
+    content, note = storage.load_any(path)
+    if isinstance(content, dict) and "ninefold" in content:
+        return _from_checkpoint(content, path)
+    weights, told = foreign.unwrap(content, path), foreign.describe(path, note)
+    layout = foreign.layout_of(weights)
+    doubt = f"{path} does not tell {layout.unknown}"
+    fix = f'name its "trunk" and "preprocessing" in {card_path(path)}, as an export\'s card does'
+    if not (told.trunk or layout.trunks):
+        raise NinefoldError(f"{doubt}. To load it, {fix}.")
+    name, trunk = _recognise(weights, path, (told.trunk,) if told.trunk else layout.trunks, layout.key)
+    if layout.unknown and not told.trunk:
+        log.warning(
+            "%s. It is taken for %s with ImageNet's mean and deviation. If it is not, %s.", doubt, name, fix
         )
-    except (ValueError, LookupError, TypeError) as error:
+    if isinstance(trunk, TimmTrunk):
+        trunk.renormalise.copy_(told.renormalise)
+    elif not told.normalised_as_ours:
         raise NinefoldError(
-            f"{card_path(path)} does not give preprocessing.crop. Mend it or remove it."
-        ) from error
-    return Model(name, trunk, size)
-
-
-def _recognise(weights: dict[str, Tensor], path: Path, names: tuple[str, ...]) -> tuple[str, Trunk]:
-    def shapes(tensors: dict[str, Tensor]) -> set[tuple[str, tuple[int, ...]]]:
-        # A file may lack these: no result depends on the counter, and the other has a default.
-        optional = "num_batches_tracked", "renormalise"
-        return {(key, tuple(x.shape)) for key, x in tensors.items() if not key.endswith(optional)}
-
-    with torch.device("meta"):
-        known = {name: shapes(new_trunk(name).state_dict()) for name in names}
-    given = shapes(weights)
-    name = min(known, key=lambda name: len(known[name] ^ given) / len(known[name] | given))
-    if known[name] != given:
-        missing, extra = (
-            sorted(key for key, _ in keys) for keys in (known[name] - given, given - known[name])
+            f"{path} is for images of mean {told.mean} and deviation {told.std}, but {name} takes ImageNet's. "
+            f'Give a timm:NAME as the "trunk" in {card_path(path)}.'
         )
+    if broken := [key for key, weight in trunk.state_dict().items() if not weight.isfinite().all()]:
         raise NinefoldError(
-            f"The keys and shapes of {path} match no trunk ({', '.join(names)}). Beside {name}, it lacks "
-            f"{len(missing)} {missing[:2]} and adds {len(extra)} {extra[:2]}."
+            f"{path} holds NaN or infinity, first in {broken[0]}. Use another copy of the weights."
         )
-    trunk = seeded_trunk(name)
-    trunk.load_state_dict(dict(weights))
-    return name, trunk
+    return Model(name, trunk, told.size or trunk.size)
+
+
+def _recognise(
+    weights: Weights, path: Path, names: tuple[str, ...], their_key: Callable[[str], str] = str
+) -> tuple[str, Trunk]:
+    """The first of the trunks whose every weight is there, with nothing over but heads."""
+    faults, unavailable = [], ""
+    for name in names:
+        try:
+            with torch.device("meta"):
+                ours = make_trunk(name).state_dict()
+        except UnknownTrunk as error:
+            unavailable = f" {name} could not be tried. {error}"
+            continue
+        expected = {their_key(key): weight for key, weight in ours.items()}
+        kept = {
+            key: weight for key, weight in weights.items() if key in expected or not foreign.HEAD.match(key)
+        }
+        missing, extra = sorted(_shapes(expected) - _shapes(kept)), sorted(_shapes(kept) - _shapes(expected))
+        if not missing and not extra:
+            trunk = seeded_trunk(name)
+            trunk.load_state_dict({key: kept[their_key(key)] for key in ours if their_key(key) in kept})
+            return name, trunk
+        fault = f" Beside {name}, it lacks {len(missing)} {missing[:2]} and adds {len(extra)} {extra[:2]}."
+        faults.append((len(missing) + len(extra), fault))
+    verdict = (
+        f"The keys and shapes of {path} match no trunk.{min(faults)[1]}"
+        if faults
+        else f"{path} cannot be read."
+    )
+    raise NinefoldError(verdict + unavailable)
+
+
+def _shapes(weights: Weights) -> set[str]:
+    # A file may lack these: no result depends on the counter, and the other has a default.
+    optional = "num_batches_tracked", "renormalise"
+    return {
+        f"{key} {tuple(weight.shape)}{'' if weight.is_floating_point() else ' of integers'}"
+        for key, weight in weights.items()
+        if not key.endswith(optional)
+    }

@@ -11,7 +11,9 @@ _MASK = 2**31 - 1
 
 def _hash(key: Tensor, counter: Tensor | int) -> Tensor:
     """31 bits from 31 bits, so that no product overflows int64 on any device or compiler."""
-    x = (key ^ (counter * 0x2545F491)) & _MASK
+    # Masking the counter changes nothing, but without it torch.compile takes a product of an `arange` for an
+    # index, and on a GPU works it out in int32.
+    x = (key ^ ((counter & _MASK) * 0x2545F491)) & _MASK
     for multiplier in 0x7FEB352D, 0x46CA68B5:
         x = ((x ^ (x >> 15)) * multiplier) & _MASK
     return x ^ (x >> 15)
@@ -26,8 +28,7 @@ def shared_negatives(key: Tensor, samples: int, count: int) -> Tensor:
 
     One comes from each of `count` equal stretches of the bank, which start at a random row.
     """
-    # The mask changes nothing, but without it torch.compile takes the product for an index, and on a GPU
-    # works it out in int32, where it overflows.
+    # Masked for torch.compile's sake, as in `_hash`.
     edges = (torch.arange(count + 1, device=key.device) & _MASK) * samples // count
     within = _hash(key, torch.arange(1, count + 1, device=key.device)) % (edges[1:] - edges[:-1])
     return (edges[:-1] + within + _hash(key, 0)) % samples

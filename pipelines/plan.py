@@ -47,7 +47,8 @@ class ViewPlan:
 class Plan:
     views: dict[str, ViewPlan]
     targets: dict[str, NDArray[Any]] = field(default_factory=dict)  # what a pretext task predicts
-    # What the render kernels do not do, as batched torch code on the rendered float32 views.
+    # What the render kernels do not do, as batched torch code on the rendered views. Those are float32
+    # and channels last, and it may overwrite them.
     finish: Callable[[dict[str, Tensor], Upload], dict[str, Tensor]] | None = None
     partners: Ints | None = None  # (B,): the row that `finish` mixes into each
 

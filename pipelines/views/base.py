@@ -6,15 +6,14 @@ from functools import partial
 from typing import ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, pad
 
 from ...shards import NinefoldError
 from .. import plan
 from ..draws import Draws
 from ..plan import Floats, Ints, Plan, Upload
 from ..settings import require
+from .finishing import filtered, update
 
 MAX_CANVAS = 4096  # a pixel's index must be exact in the plan's float32
 BLUR_SIGMAS, BLUR_REACH = (0.1, 2.0), 6
@@ -89,23 +88,12 @@ class ColouredViews(Views):
 
 def _blur_all(sigmas: dict[str, Floats], views: dict[str, Tensor], upload: Upload) -> dict[str, Tensor]:
     for name, view in views.items():
-        if len(rows := np.flatnonzero(sigmas[name])):
-            pieces, chosen = view.view(-1, *view.shape[-3:]), upload(rows)
-            pieces.index_copy_(
-                0, chosen, blur(pieces.index_select(0, chosen), sigmas[name].flat[rows], upload)
-            )
+        _blur(view.movedim(-3, -1).view(-1, *view.shape[-2:], 3), sigmas[name].ravel(), upload)
     return views
 
 
-def blur(pieces: Tensor, sigmas: Floats, upload: Upload) -> Tensor:
-    """(N, 3, H, W) under a Gaussian for each, with edges repeated. It commutes with normalising."""
-    weights = np.exp(-0.5 * (np.arange(-BLUR_REACH, BLUR_REACH + 1) / sigmas[:, None]) ** 2)
-    weights = np.where(weights > 1e-8, weights, 0) / weights.sum(1, keepdims=True)  # denormals are slow
-    kernels = upload(weights.astype(np.float32).repeat(3, 0))[:, None, None]
-    # Channels last is faster on a CPU. On a GPU it would have cuDNN search anew for each count of pieces.
-    layout = torch.contiguous_format if pieces.is_cuda else torch.channels_last
-    planes = pieces.flatten(0, 1)[None].contiguous(memory_format=layout)
-    planes = pad(planes, (BLUR_REACH,) * 4, mode="replicate")
-    return conv2d(conv2d(planes, kernels, groups=len(kernels)), kernels.mT, groups=len(kernels))[0].unflatten(
-        0, (-1, 3)
-    )
+def _blur(pieces: Tensor, sigmas: Floats, upload: Upload) -> None:
+    """A Gaussian, in place, for each of `pieces` (N, H, W, 3) that has a sigma. It commutes with normalising."""
+    taps = np.exp(-0.5 * (np.arange(-BLUR_REACH, BLUR_REACH + 1) / sigmas[:, None].clip(BLUR_SIGMAS[0])) ** 2)
+    taps = np.where(taps > 1e-8, taps, 0) / taps.sum(1, keepdims=True)  # denormals are slow
+    update(pieces, np.flatnonzero(sigmas), lambda some, rows: filtered(some, taps[rows], upload), upload)

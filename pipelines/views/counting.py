@@ -1,7 +1,7 @@
 """Learning to Count's views: an image at half size, and its four quadrants."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,21 +14,13 @@ from ..draws import Draws
 from ..plan import Ints, Plan, Upload, ViewPlan
 from ..settings import require
 from .base import Views
+from .finishing import filtered, parts
 
 _AT = np.arange(8) - 3.5  # where the source's pixels lie, seen from a pixel of the half
 _LANCZOS = np.sinc(_AT) * np.sinc(_AT / 4)
 _BOX = [0, 0, 0, 0.5, 0.5, 0, 0, 0]
 # OpenCV's bilinear, bicubic, Lanczos and area filters at a factor of 2, where the first and last are equal.
 FILTERS = np.array([_BOX, [0, 0, -3 / 32, 19 / 32, 19 / 32, -3 / 32, 0, 0], _LANCZOS / _LANCZOS.sum(), _BOX])
-
-
-@cache
-def _halvings(size: int) -> NDArray[np.float32]:
-    """(filters, size / 2, size): each filter as a matrix, with the edge pixels repeated."""
-    matrices, rows = np.zeros((len(FILTERS), size // 2, size), np.float32), np.arange(size // 2)
-    for tap, weights in enumerate(FILTERS.T):
-        matrices[:, rows, (2 * rows + tap - 3).clip(0, size - 1)] += weights[:, None]
-    return matrices
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +56,16 @@ class CountingViews(Views):
         mean, deviation = np.array(plan.MEAN), np.array(plan.STD)
         mixing = np.where(grey[:, None, None], np.outer(deviation / 3, 1 / deviation), np.eye(3))
         offset = np.where(grey[:, None, None], (mean.mean() - mean) / deviation, 0)
-        pixels = views["image"].permute(0, 2, 3, 1).flatten(1, 2)
-        mixed = torch.baddbmm(
-            upload(offset.astype(np.float32)).mT, upload(mixing.astype(np.float32)).mT, pixels.mT
-        )
-        image, side = mixed.unflatten(2, (self.size, self.size)), self.size // 2
+        # Four pixels at a time, because a product of width 3 does not vectorise.
+        mixings = upload(np.kron(np.eye(4), mixing).astype(np.float32))
+        offsets = upload(np.tile(offset, 4).astype(np.float32))
 
-        halving = upload(_halvings(self.size)[filters])
-        narrow = (image.flatten(1, 2) @ halving.mT).unflatten(1, (3, self.size))
-        quadrants = image.unflatten(2, (2, side)).unflatten(4, (2, side)).permute(0, 2, 4, 3, 5, 1)
-        return {"half": halving[:, None] @ narrow, "quadrants": quadrants.flatten(1, 2).movedim(-1, 2)}
+        images, side = views["image"].movedim(1, -1), self.size // 2
+        half, quadrants = images.new_empty(len(images), side, side, 3), images.view(-1, 2, 2, side, side, 3)
+        for rows in parts(images, len(images)):
+            pixels = images[rows].flatten(1).unflatten(1, (-1, 12))
+            mixed = torch.baddbmm(offsets[rows], pixels, mixings[rows]).view_as(images[rows])
+            half[rows] = filtered(mixed, FILTERS[filters[rows]], upload, step=2)
+            # The quadrants take the image's memory, which has been read by now.
+            quadrants[rows] = mixed.view(-1, 2, side, 2, side, 3).transpose(2, 3)
+        return {"half": half.movedim(-1, 1), "quadrants": quadrants.flatten(1, 2).movedim(-1, 2)}

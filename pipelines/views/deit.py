@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .. import plan
@@ -13,6 +14,7 @@ from ..settings import require
 from . import randaugment
 from .base import Views, require_scale
 from .crops import EvalView
+from .finishing import parts, update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +69,7 @@ class DeitViews(Views):
         views: dict[str, Tensor],
         upload: Upload,
     ) -> dict[str, Tensor]:
-        images = views["image"]
+        images = views["image"].movedim(1, -1)
         for layer in (draws.within(f"layer{number}") for number in range(self.operations)):
             names = np.where(
                 layer.coin("apply", 0.5), layer.integers("which", 0, len(randaugment.OPERATIONS) - 1), -1
@@ -82,14 +84,14 @@ class DeitViews(Views):
             randaugment.apply(images, names, strengths, upload)
         self._erase(images, draws.within("erase"), seed, upload)
         if box:
-            images[..., box[0], box[1]] = images[..., box[0], box[1]].flip(0)
+            _mix(images[:, box[0], box[1]], 1.0)
         elif share < 1:
-            images.lerp_(images.flip(0), 1 - share)
-        return {"image": images}
+            _mix(images, 1 - share)
+        return views
 
     def _erase(self, images: Tensor, draws: Draws, seed: int, upload: Upload) -> None:
         """Noise over 2% to a third of the image, in a box with sides in a ratio of up to 10 to 3."""
-        if not len(rows := np.flatnonzero(draws.coin("erase", self.erase))):
+        if not len(erased := np.flatnonzero(draws.coin("erase", self.erase))):
             return
         area, ratio = (
             draws.uniform("area", 0.02, 1 / 3),
@@ -97,10 +99,22 @@ class DeitViews(Views):
         )
         sides = np.rint(self.size * np.sqrt([area * ratio, area / ratio]).T).clip(1, self.size - 1)
         starts = np.floor(draws.uniform("corner", 0, 1, 2) * (self.size - sides + 1))
-        offsets = np.arange(self.size) - starts[rows, :, None]
-        down, across = upload((offsets >= 0) & (offsets < sides[rows, :, None])).unbind(1)
-        noise = upload(
-            np.random.default_rng(seed).standard_normal((self.size, self.size, 3), np.float32)
-        ).movedim(-1, 0)
-        inside, chosen = down[:, None, :, None] & across[:, None, None], upload(rows)
-        images.index_copy_(0, chosen, noise.where(inside, images.index_select(0, chosen)))
+        offsets = np.arange(self.size) - starts[:, :, None]
+        inside = (offsets >= 0) & (offsets < sides[:, :, None])
+        noise = upload(np.random.default_rng(seed).standard_normal((self.size, self.size, 3), np.float32))
+
+        def with_noise(some: Tensor, rows: Ints) -> Tensor:
+            down, across = upload(inside[rows]).float().unbind(1)
+            return some.lerp_(noise, down[:, :, None, None] * torch.stack([across[:, None]] * 3, -1))
+
+        update(images, erased, with_noise, upload)
+
+
+def _mix(images: Tensor, weight: float) -> None:
+    """Moves each image, in place, `weight` of the way to the one as far from the other end of the batch."""
+    count = len(images)
+    for rows in parts(images, count // 2):
+        front, back = images[rows], images[count - rows.stop : count - rows.start]
+        from_front, from_back = front.flip(0), back.flip(0)
+        front.lerp_(from_back, weight)
+        back.lerp_(from_front, weight)

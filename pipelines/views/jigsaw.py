@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .. import plan
@@ -12,6 +11,7 @@ from ..draws import Draws
 from ..plan import Ints, Plan, Upload, ViewPlan
 from ..settings import require
 from .base import MAX_CANVAS, Views
+from .finishing import parts
 from .permutations import permutation_set, require_set
 
 
@@ -62,19 +62,21 @@ class JigsawViews(Views):
 
     def _guard(self, shifts: Ints, views: dict[str, Tensor], upload: Upload) -> dict[str, Tensor]:
         """`shifts` (B, P, 3, 2) say where each channel's tile starts within its larger piece."""
-        pieces = views["tiles"].flatten(0, 1)
-        windows = pieces.unfold(2, self.tile, 1).unfold(3, self.tile, 1)
-        number, channel = (
-            torch.arange(len(pieces), device=pieces.device),
-            torch.arange(3, device=pieces.device),
-        )
-        down, across = upload(shifts.reshape(-1, 3, 2)).unbind(-1)
-        tiles = windows[number[:, None], channel, down, across]
-        if self.normalise:
-            mean, deviation = upload(np.array([plan.MEAN, plan.STD], np.float32))[..., None, None]
-            flat = tiles.mul_(deviation).add_(mean).flatten(1)
-            flat.sub_(flat.mean(1, keepdim=True))
-            # One grey level is the least deviation, so that a blank tile stays blank.
-            flat.div_((flat.norm(dim=1, keepdim=True) / flat.shape[1] ** 0.5).clamp_min(1 / 255))
-            tiles = flat.view(tiles.shape)
-        return {"tiles": tiles.unflatten(0, shifts.shape[:2])}
+        pieces, side = views["tiles"].movedim(2, -1).flatten(0, 1), self.tile + self.channel_shift
+        # A tile is gathered from its flattened piece: the top left window, with each channel's values moved on.
+        numbers = np.arange(side * side * 3, dtype=np.int32).reshape(side, -1)
+        window = upload(numbers[: self.tile, : self.tile * 3].copy())
+        moves = upload((3 * shifts @ [side, 1]).astype(np.int32)).flatten(0, 1).repeat(1, self.tile)
+        mean, deviation = upload(np.tile(np.array([plan.MEAN, plan.STD], np.float32), self.tile**2))
+        tiles = pieces.view(-1)[: len(pieces) * len(mean)].view(len(pieces), -1)  # over pieces already read
+        for rows in parts(pieces, len(pieces)):
+            starts = upload(np.arange(rows.stop - rows.start, dtype=np.int32) * numbers.size)
+            places = window + (moves[rows] + starts[:, None])[:, None]
+            flat = pieces[rows].view(-1).index_select(0, places.view(-1)).view(len(places), -1)
+            if self.normalise:
+                flat.mul_(deviation).add_(mean)
+                flat.sub_(flat.mean(1, keepdim=True))
+                # One grey level is the least deviation, so that a blank tile stays blank.
+                flat.div_((flat.norm(dim=1, keepdim=True) / flat.shape[1] ** 0.5).clamp_min(1 / 255))
+            tiles[rows] = flat
+        return {"tiles": tiles.view(*shifts.shape[:2], self.tile, self.tile, 3).movedim(-1, 2)}

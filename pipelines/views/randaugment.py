@@ -4,23 +4,28 @@ The host sorts the batch's rows by operation, so each runs once a layer, on the 
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
+from torch.nn.functional import grid_sample
 from torchvision.transforms.v2 import functional as F
 
 from .. import plan
 from ..plan import Floats, Ints, Upload
+from .finishing import update
 
 
 def _blend(images: Tensor, other: Tensor | float, strength: Tensor) -> Tensor:
-    return other + (1 + 0.9 * strength) * (images - other)
+    return (images - other).mul_(1 + 0.9 * strength).add_(other)
 
 
-def _bytes(operation: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda images, _: operation(images.byte()).float()
+def _autocontrast(images: Tensor, _: Tensor) -> Tensor:
+    planes = images.contiguous()
+    low, high = planes.amin((2, 3), keepdim=True), planes.amax((2, 3), keepdim=True)
+    varied = high > low
+    return planes.sub_(low * varied).div_(torch.where(varied, (high - low) * (1 / 255), 1)).floor_()
 
 
 def _posterise(images: Tensor, strength: Tensor) -> Tensor:
@@ -28,15 +33,15 @@ def _posterise(images: Tensor, strength: Tensor) -> Tensor:
     return (images / spacing).floor() * spacing
 
 
-# On whole grey levels (N, 3, H, W), at strengths (N, 1, 1, 1) from -1 to 1.
+# On whole grey levels (N, 3, H, W), at strengths (N, 1, 1, 1) from -1 to 1. They may overwrite the levels.
 COLOUR: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "autocontrast": _bytes(F.autocontrast),
-    "equalise": _bytes(F.equalize),
+    "autocontrast": _autocontrast,
+    "equalise": lambda x, _: F.equalize(x.byte().contiguous()).float(),
     "invert": lambda x, _: 255 - x,
     "posterise": _posterise,
     "solarise": lambda x, s: torch.where(x >= 256 - (256 * s.abs()).floor(), 255 - x, x),
     "solarise-add": lambda x, s: torch.where(x < 128, x + (110 * s.abs()).floor(), x),
-    "colour": lambda x, s: _blend(x, F.rgb_to_grayscale(x), s),
+    "colour": lambda x, s: _blend(x.contiguous(), F.rgb_to_grayscale(x), s),
     "contrast": lambda x, s: _blend(x, F.rgb_to_grayscale(x).mean((1, 2, 3), keepdim=True), s),
     "brightness": lambda x, s: _blend(x, 0.0, s),
     "sharpness": lambda x, s: _blend(x, _smooth(x), s),
@@ -47,10 +52,9 @@ OPERATIONS = (*COLOUR, *GEOMETRIC)
 
 def _smooth(images: Tensor) -> Tensor:
     """Pillow's SMOOTH filter, which keeps the border."""
+    down = images[..., :-2, :] + images[..., 1:-1, :] + images[..., 2:, :]
     smooth = images.clone()
-    smooth[..., 1:-1, 1:-1] = (
-        9 * torch.nn.functional.avg_pool2d(images, 3, 1) + 4 * images[..., 1:-1, 1:-1]
-    ) / 13
+    smooth[..., 1:-1, 1:-1].mul_(4).add_(down[..., :-2] + down[..., 1:-1] + down[..., 2:]).div_(13)
     return smooth
 
 
@@ -66,17 +70,26 @@ def _matrices(names: Ints, strengths: Floats) -> Floats:
 
 
 def apply(images: Tensor, operations: Ints, strengths: Floats, upload: Upload) -> None:
-    """One layer, in place on normalised images. `operations` (B,) index `OPERATIONS`, or are -1 for none."""
-    mean, deviation = upload(np.array([plan.MEAN, plan.STD], np.float32) * 255)[..., None, None]
-    for number in np.unique(operations[operations >= 0].clip(max=len(COLOUR))):
-        rows = np.flatnonzero(operations.clip(max=len(COLOUR)) == number)
-        some = images.index_select(0, chosen := upload(rows))
-        if number < len(COLOUR):
-            strength = upload(strengths[rows].astype(np.float32))[:, None, None, None]
-            levels = COLOUR[OPERATIONS[number]]((some * deviation + mean).round_().clamp_(0, 255), strength)
-            some = (levels.clamp_(0, 255) - mean) / deviation
-        else:
-            matrices = upload(_matrices(operations[rows] - len(COLOUR), strengths[rows]).astype(np.float32))
-            # Zeros come in at the edges, and normalised, they are the mean colour that DeiT fills with.
-            some = grid_sample(some, affine_grid(matrices, list(some.shape), False), align_corners=False)
-        images.index_copy_(0, chosen, some)
+    """One layer, in place on normalised (B, H, W, 3). `operations` (B,) index `OPERATIONS`, or are -1 for none."""
+    # Repeated along a row, because a CPU does not vectorise over three channels.
+    moments = np.array([plan.MEAN, plan.STD], np.float32)[:, None].repeat(images.shape[2], 1)
+    mean, deviation = upload(moments * 255)
+    matrices = _matrices(operations - len(COLOUR), strengths).astype(np.float32)
+    across, down = (
+        upload((2 * np.arange(side, dtype=np.float32) + 1) / side - 1) for side in images.shape[2:0:-1]
+    )
+
+    def recolour(name: str, some: Tensor, rows: Ints) -> Tensor:
+        levels = torch.addcmul(mean, some, deviation).round_().clamp_(0, 255).movedim(-1, 1)
+        levels = COLOUR[name](levels, upload(strengths[rows, None, None, None].astype(np.float32)))
+        return levels.movedim(1, -1).contiguous().clamp_(0, 255).sub_(mean).div_(deviation)
+
+    def warp(some: Tensor, rows: Ints) -> Tensor:
+        by_x, by_y, shift = upload(matrices[rows, :, :, None, None]).unbind(2)
+        grid = by_x * across + (by_y * down[:, None] + shift)
+        # Zeros come in at the edges, and normalised, they are the mean colour that DeiT fills with.
+        return grid_sample(some.movedim(-1, 1), grid.movedim(1, -1), align_corners=False).movedim(1, -1)
+
+    for number, name in enumerate(COLOUR):
+        update(images, np.flatnonzero(operations == number), partial(recolour, name), upload)
+    update(images, np.flatnonzero(operations >= len(COLOUR)), warp, upload)

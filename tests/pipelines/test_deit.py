@@ -27,10 +27,17 @@ def test_each_operation_is_timms(monkeypatch, sign):
         {"img_mean": (124, 116, 104), "interpolation": Image.Resampling.BILINEAR},
     )
     ours = F.normalize(F.pil_to_tensor(image) / 255, plan.MEAN, plan.STD).repeat(16, 1, 1, 1)
-    randaugment.apply(ours, np.arange(-1, 15), np.full(16, 0.7 * sign), torch.as_tensor)
+    ours = ours.contiguous(memory_format=torch.channels_last)
+    randaugment.apply(ours.movedim(1, -1), np.arange(-1, 15), np.full(16, 0.7 * sign), torch.as_tensor)
     expected = [image, *(auto_augment.AugmentOp(name, 1, 7, options)(image) for name in TIMM.split())]
     for name, view, theirs in zip(["none", *randaugment.OPERATIONS], ours, expected, strict=True):
         assert np.abs(levels(view) - np.asarray(theirs)).mean() < 1, name
+
+
+def test_autocontrast_is_torchvisions_and_leaves_a_blank_channel():
+    image = F.pil_to_tensor(texture(0, 20, 20))[None] // 3 + 40
+    image[:, 1] = 77
+    assert torch.equal(randaugment.COLOUR["autocontrast"](image.float(), None), F.autocontrast(image).float())
 
 
 def batches(data, count, **settings):

@@ -9,6 +9,7 @@ import torch
 import torchvision.transforms.v2.functional as F
 from PIL import Image
 from support import COLOURLESS, DEVICE, ON_GPU, encoded, levels, need, pack, small_views, texture
+from sync_guards import NoHostData, NoHostOperands
 
 from ninefold.pipelines import (
     CountingViews,
@@ -21,6 +22,7 @@ from ninefold.pipelines import (
 )
 from ninefold.pipelines.check import compare_with_cpu
 from ninefold.pipelines.draws import Draws
+from ninefold.pipelines.views import finishing
 from ninefold.pipelines.views.permutations import permutation_set
 from ninefold.shards import NinefoldError
 
@@ -82,9 +84,8 @@ def test_a_puzzles_tiles_are_its_labels_cells_with_channels_moved_in_space(flip)
     made, side = planned(views, 40), views.tile + views.channel_shift
     start, down, across = made.views["tiles"].pieces[..., :3].astype(int).transpose(2, 0, 1)[..., None, None]
     places = torch.tensor(start + np.arange(side)[:, None] * down + np.arange(side) * across)  # in the canvas
-    tiles = made.finish({"tiles": places[:, :, None].expand(-1, -1, 3, -1, -1)}, torch.as_tensor)[
-        "tiles"
-    ].numpy()
+    pieces = torch.stack([places] * 3, -1).movedim(-1, 2)
+    tiles = made.finish({"tiles": pieces}, torch.as_tensor)["tiles"].numpy()
     rows, columns = np.divmod(tiles, views.canvas)
     columns = views.canvas - 1 - columns if flip else columns
     assert (np.diff(rows, axis=-2) == 1).all() and (np.diff(columns, axis=-1) == 1).all()
@@ -164,6 +165,46 @@ def test_blur_is_torchvisions_on_about_half_of_the_pieces(textures):
             else before
         )
         torch.testing.assert_close(after, expected, rtol=0, atol=1e-4)
+
+
+FINISHED = pytest.mark.parametrize(
+    "views",
+    [
+        JigsawViews(tile=6, gap=2, permutations=4),
+        CountingViews(size=10),
+        small_views(size=10, blur=0.5),
+        DeitViews(size=10, erase=0.5),
+    ],
+    ids=lambda views: type(views).__name__,
+)
+
+
+@FINISHED
+@pytest.mark.parametrize("values", [1, 1000])
+def test_finishing_part_by_part_gives_what_finishing_at_once_does(textures, monkeypatch, views, values):
+    def run():
+        with make_loader(textures, views, COUNT - 1, backend="cpu", device="cpu") as loader:
+            return [batch.views for batch in loader.batches(0, 6)]
+
+    at_once = run()
+    monkeypatch.setattr(finishing, "CPU_PART", values)
+    torch.testing.assert_close(run(), at_once, rtol=0, atol=1e-4)
+
+
+@FINISHED
+def test_finishing_never_makes_the_host_wait_for_a_device(views):
+    def upload(array):
+        return torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="meta")
+
+    for epoch in range(4):
+        made = views.plan(Draws(0, epoch, np.arange(99)), *np.full((2, 99), 300))
+        rendered = {
+            name: torch.empty(*view.pieces.shape[:-1], view.side, view.side, 3, device="meta").movedim(-1, -3)
+            for name, view in made.views.items()
+        }
+        with NoHostData(), NoHostOperands():
+            finished = made.finish(rendered, upload)
+        assert all(view.movedim(-3, -1).is_contiguous() for view in finished.values())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..shards.images import open_rgb
+from ..shards.images import open_rgb, reduction
 from .loader import Loader
 from .plan import MEAN, STD, Ints
 
@@ -46,7 +46,7 @@ def _grid(pieces: Tensor, cells: list[int] | None, font: ImageFont.FreeTypeFont)
 
 def _source(data: bytes, size: Ints, boxes: list[np.ndarray]) -> Image.Image:
     scale = CELL / size.max()
-    image = open_rgb(data, max(r for r in (1, 2, 4, 8) if r == 1 or r * scale <= 1))
+    image = open_rgb(data, reduction(size.max() / CELL))
     image = image.resize(np.maximum(np.rint(size * scale), 1).astype(int).tolist())
     for box, colour in zip(boxes, COLOURS, strict=False):
         left, top, right, bottom = (box * scale).tolist()

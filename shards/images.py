@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import jpeg
 from .errors import BadImage, needs_extra
@@ -48,7 +49,7 @@ def screen(data: bytes) -> Screened:
     """Judge an image by its header and end marker, without decoding it."""
     try:
         if data.startswith(jpeg.SIGNATURE) and (header := jpeg.read_header(data)).common:
-            width, height, orientation, _ = header
+            width, height, orientation = header[:3]
             _check_size(width, height)
             kind, name = Kind.JPEG, "JPEG"
         else:
@@ -60,6 +61,11 @@ def screen(data: bytes) -> Screened:
     if orientation > 4:
         width, height = height, width
     return Screened(kind, width, height, orientation, name)
+
+
+def reduction(spare: ArrayLike) -> Any:
+    """The most that a JPEG with `spare` times the width that is needed may be shrunk as it is decoded: 1, 2, 4 or 8."""
+    return 2 ** np.log2(np.clip(spare, 1, 8)).astype(np.int64)
 
 
 def open_rgb(data: bytes, reduce: int = 1) -> "Image":
@@ -91,7 +97,7 @@ def shrink(data: bytes, max_side: int) -> bytes:
     if longer <= max_side:
         return data
     try:
-        image = open_rgb(data, next(r for r in (8, 4, 2, 1) if r == 1 or longer >= 1.5 * r * max_side))
+        image = open_rgb(data, reduction(longer / (1.5 * max_side)))
     except BadImage:
         return data
     size = max(1, round(width * max_side / longer)), max(1, round(height * max_side / longer))

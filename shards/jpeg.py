@@ -19,12 +19,15 @@ class JpegHeader(NamedTuple):
     height: int
     orientation: int
     common: bool  # 8-bit Huffman, baseline or progressive, grey or YCbCr
+    height_at: (
+        int  # where the height is written, if the rows come in one scan with no restart markers; or else 0
+    )
 
 
 def read_header(data: bytes) -> JpegHeader:
     """Walk the markers up to the first scan, and check that an end marker follows it."""
     at, orientation, rgb = 2, 0, False
-    frame, coding = b"", 0
+    frame, coding, height_at, restarts = b"", 0, 0, False
     try:
         for _ in range(_MAX_MARKERS):
             if data[at] != 0xFF:  # libjpeg skips junk between segments
@@ -37,7 +40,9 @@ def read_header(data: bytes) -> JpegHeader:
             if marker == 0xDA:
                 break
             if marker in _FRAMES:
-                frame, coding = data[at + 4 : end], marker
+                frame, coding, height_at = data[at + 4 : end], marker, at + 5
+            elif marker == 0xDD:
+                restarts = any(data[at + 4 : end])
             elif marker == 0xE1 and not orientation and data.startswith(b"Exif\0\0", at + 4):
                 orientation = exif_orientation(data[at + 4 : end])
             elif marker == 0xEE and data.startswith(b"Adobe", at + 4):
@@ -56,7 +61,8 @@ def read_header(data: bytes) -> JpegHeader:
     bits, height, width, channels = struct.unpack_from(">BHHB", frame)
     colour = frame[7::3] in _COMMON_SAMPLING and not rgb and frame[6::3] != b"RGB"
     common = coding in (0xC0, 0xC2) and bits == 8 and (channels == 1 or colour)
-    return JpegHeader(width, height, orientation or 1, common)
+    one_scan = coding == 0xC0 and not restarts and data[at + 4 : at + 5] == bytes([channels])
+    return JpegHeader(width, height, orientation or 1, common, height_at if one_scan else 0)
 
 
 def exif_orientation(exif: bytes) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...shards import BadImage, Dataset, Kind, NinefoldError, Progress
-from ...shards.images import open_rgb
+from ...shards.images import open_rgb, reduction
 from ..plan import Floats, Ints, Plan
 from ..settings import LoaderSettings
 from ..streams import HostStream
@@ -74,8 +74,7 @@ def decode(
     boxes, sides = np.stack([view.boxes for view in views], 1), [view.canvas for view in views]
     spare = (boxes[..., 2:] - boxes[..., :2]).min(axis=2) / [view.canvas * view.detail for view in views]
     # Halving stops at 16 px, below which libjpeg's scales round to the same size and cannot be told apart.
-    spare = np.minimum(spare.min(axis=1), sizes.min(axis=1) / 16)
-    reductions = 2 ** np.log2(spare.clip(1, 8)).astype(np.int64)
+    reductions = reduction(np.minimum(spare.min(axis=1), sizes.min(axis=1) / 16))
 
     orientations = stored_orientations(backend.dataset, ids)
     doubtful = np.array([sample in bad for sample in ids.tolist()])

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,13 @@ class Request:
     sides: list[int]  # of each view's canvas
     reductions: Ints  # (B,): 1, 2, 4 or 8, the most that a JPEG may be shrunk while it is decoded
     doubtful: NDArray[np.bool_]  # (B,): found bad before
+
+    @cached_property
+    def rows_needed(self) -> Ints:
+        """(B,): how far down the crops reach, with the resize's filter and the decoder's smoothing of chroma."""
+        tops, bottoms = self.boxes[..., 1], self.boxes[..., 3]
+        reach = (bottoms + (bottoms - tops) / self.sides / 2).max(axis=1) + 3 * self.reductions
+        return np.minimum(8 * np.ceil(reach / 8).astype(np.int64), self.sizes[:, 1])
 
 
 class Backend:

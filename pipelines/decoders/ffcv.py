@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ...shards import BadImage, Dataset, Kind, NinefoldError, Progress
 from ...shards.files import lock
-from ...shards.images import open_rgb
+from ...shards.images import open_rgb, reduction
 from ...shards.machine import cache_dir
 from ..plan import Ints
 from ..settings import LoaderSettings
@@ -76,9 +76,8 @@ class FfcvBackend(CpuBackend):
         if not self.lossy:
             return (np.frombuffer(data, np.uint8), width, height) if len(data) <= PAGE_SIZE else _ABSENT
         scale = min(self.settings.cache_max_side / max(width, height), 1)
-        reduction = max(r for r in (1, 2, 4, 8) if r == 1 or 2 * r * scale <= 1)
         try:
-            image = open_rgb(data, reduction)
+            image = open_rgb(data, reduction(0.5 / scale))
         except BadImage:
             return _ABSENT
         image = image.resize((max(round(width * scale), 1), max(round(height * scale), 1)))
@@ -133,12 +132,12 @@ class FfcvBackend(CpuBackend):
         if self.lossy:
             width, height = self._widths[sample], self._heights[sample]
             return data.reshape(height, width, 3), np.tile((width, height) / request.sizes[row], 2)
-        (width, height), reduction = request.sizes[row].tolist(), int(request.reductions[row])
-        shape = -(-height // reduction), -(-width // reduction), 3
+        (width, height), shrink = request.sizes[row].tolist(), int(request.reductions[row])
+        shape = -(-height // shrink), -(-width // shrink), 3
         image = scratch(shape[0] * shape[1] * 3)
-        if imdecode(data, image, height, width, height, width, 0, 0, 1, reduction) != 0:
+        if imdecode(data, image, height, width, height, width, 0, 0, 1, shrink) != 0:
             return None
-        return image.reshape(shape), 1 / reduction
+        return image.reshape(shape), 1 / shrink
 
     def close(self) -> None:
         self._file.close()

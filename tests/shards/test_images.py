@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from ninefold.shards import BadImage, Kind
-from ninefold.shards.images import open_rgb, screen, shrink
+from ninefold.shards.images import open_rgb, reduction, screen, shrink
 
 from .making import encode, photo, pixels
 
@@ -119,6 +119,11 @@ def test_the_pixel_limit_is_judged_from_the_header(side, kind):
 
 def test_reduce_decodes_jpegs_smaller():
     assert [open_rgb(tagged(6, size=(81, 40)), r).size for r in (1, 2, 8)] == [(40, 81), (20, 41), (5, 11)]
+
+
+def test_a_reduction_never_leaves_fewer_pixels_than_are_needed():
+    assert reduction([0.3, 1, 1.99, 2, 3.99, 4, 7.99, 8, 99]).tolist() == [1, 1, 1, 2, 2, 4, 4, 8, 8]
+    assert open_rgb(photo(size=(81, 40)), reduction(3.0)).size == (41, 20)
 
 
 def test_shrinking_turns_upright_once_and_leaves_small_and_bad_files():

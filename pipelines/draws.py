@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,11 @@ def keys(*parts: int, count: int = 1) -> NDArray[np.uint64]:
     return mix(key + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
 
 
+@cache
+def _counters(purpose: str, count: int) -> NDArray[np.uint64]:
+    return keys(zlib.crc32(purpose.encode()), count=count)
+
+
 class Draws:
     """Random arrays for a batch. Row `i` depends on `ids[i]` and never on the rest of the batch.
 
@@ -40,7 +46,7 @@ class Draws:
 
     def uniform(self, purpose: str, low: float, high: float, *shape: int) -> NDArray[np.float64]:
         """(B, *shape), in [low, high)."""
-        counters = keys(zlib.crc32((self.scope + purpose).encode()), count=math.prod(shape))
+        counters = _counters(self.scope + purpose, math.prod(shape))
         unit = (mix(self._samples ^ counters) >> np.uint64(11)).astype(np.float64) * 2.0**-53
         return (low + unit * (high - low)).reshape(-1, *shape)
 

@@ -29,24 +29,26 @@ def _luma(r: Level, g: Level, b: Level) -> Level:
 
 
 @kernel
+def _unpack(canvas: NDArray[np.uint8], pixel: int, planes: Plane, to: int) -> None:
+    # Unsigned, so that numba checks for no negative index. A slice of each row would cost a reference count.
+    for channel in range(3):
+        planes[channel, uint64(to)] = canvas[uint64(3 * pixel + channel)]
+
+
+@kernel
 def _cut(canvas: NDArray[np.uint8], start: int, down: int, across: int, side: int, planes: Plane) -> None:
     for y in range(side):
-        at, span = start + y * down, slice(y * side, (y + 1) * side)
-        r, g, b = planes[0, span], planes[1, span], planes[2, span]
+        at, first = start + y * down, y * side
         # A stride that the compiler knows is what lets the first two loops vectorise.
         if across == 1:
-            row = canvas[3 * at : 3 * (at + side)]
             for x in range(side):
-                r[x], g[x], b[x] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+                _unpack(canvas, at + x, planes, first + x)
         elif across == -1:
-            row = canvas[3 * (at - side + 1) : 3 * (at + 1)]
             for x in range(side):
-                to = uint64(side - 1 - x)
-                r[to], g[to], b[to] = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+                _unpack(canvas, at - side + 1 + x, planes, first + side - 1 - x)
         else:
             for x in range(side):
-                i = 3 * (at + x * across)
-                r[x], g[x], b[x] = canvas[uint64(i)], canvas[uint64(i + 1)], canvas[uint64(i + 2)]
+                _unpack(canvas, at + x * across, planes, first + x)
 
 
 @kernel

@@ -17,14 +17,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from ninefold.shards.machine import cache_dir
+
 from .timing import ROUNDS
 from .work import Setup, Work
 
 Status = Literal["ok", "skipped", "not run", "failed"]
 CHECKOUT = Path(__file__).parent.parent
 SHORTEST = 5  # seconds of budget; with less, a process would not get past its imports
-# Commands run on the CPU, as their floors do, and may keep bytecode, as an installed package has.
-COMMAND_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 class Lacking(Exception):
@@ -101,6 +101,14 @@ def run(row: Row, setup: Setup, seconds: float, timeout: float, budget: float = 
     return Result(row, "failed", answer.read_text() if answer.exists() else f"exit status {code}")
 
 
+def _environment(setup: Setup) -> dict[str, str]:
+    """A command runs on the CPU, as its floor does. It finds what is compiled once, and leaves no data behind."""
+    compiled = {"NUMBA_CACHE_DIR": "numba", "MPLCONFIGDIR": "matplotlib"}
+    kept = {name: os.environ.get(name) or str(cache_dir() / folder) for name, folder in compiled.items()}
+    own = {"NINEFOLD_CACHE": str(setup.folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    return kept | own | {"PYTHONDONTWRITEBYTECODE": ""}
+
+
 def _time(
     command: Command, setup: Setup, seconds: float, answer: Path, log: Path, limit: float
 ) -> int | None:
@@ -113,7 +121,7 @@ def _time(
     cpus = []
     while sum(walls) < seconds / ROUNDS:
         arguments, before = command.arguments(setup), clocks()
-        if (code := _call(arguments, log, limit, **COMMAND_ENVIRONMENT)) != 0:
+        if (code := _call(arguments, log, limit, **_environment(setup))) != 0:
             return code
         for times, start, end in zip((walls, cpus), before, clocks(), strict=True):
             times.append(end - start)

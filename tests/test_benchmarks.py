@@ -179,7 +179,7 @@ def test_a_command_is_timed_skipped_or_failed(setup):
     assert outcome("export --format papyrus").status == "skipped"
     assert outcome("shards info", "{f.out}/absent").status == "failed"
     assert outcome("recipes", start=commands.WITHOUT_TORCH).status == "ok"
-    light = rows.matching(list(commands.rows(setup)), re.compile("--help|`shards info`, 64"))
+    light = rows.matching(list(commands.rows(setup)), re.compile("--help|`shards info`, 256"))
     assert len(light) == 4  # with their floors
     assert all(runner.run(row, setup, 0.001, 60).figures["seconds"] > 0 for row in light)
 

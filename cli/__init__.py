@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from ..shards.errors import NinefoldError
-from . import demo, evaluate, inspect, profile, shards, train
+from ..shards.retry import interruptible
+from . import demo, evaluate, export, inspect, profile, shards, train
 from .console import err, out
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
 app.add_typer(shards.app, name="shards")
 for command in (
     demo.demo, inspect.doctor, inspect.recipes, inspect.preview, train.pretrain, train.sweep, profile.profile,
-    evaluate.evaluate, evaluate.embed, evaluate.export,
+    evaluate.evaluate, evaluate.embed, export.export,
 ):  # fmt: skip
     app.command()(command)
 
@@ -53,7 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="ninefold")
+        with interruptible():
+            app(arguments, prog_name="ninefold")
     except (NinefoldError, OSError) as error:
         err.print(f"Error: {error}", style="red")
         sys.exit(getattr(error, "exit_status", 1))

@@ -1,67 +1,37 @@
-"""The pictures that commands write."""
+"""The charts of `profile` and `sweep`."""
 
 from pathlib import Path
-from typing import Any
 
-from ..shards.errors import NinefoldError
-from ..shards.files import atomic_write
-from ..shards.machine import new_figure
-from .console import err
-
-
-def picture_format(path: Path) -> str:
-    if (kind := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
-        raise NinefoldError(f"{path} must end in .png, .svg or .pdf.")
-    return kind
-
-
-def photo_format(path: Path) -> str:
-    if not (kind := {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}.get(path.suffix.lower())):
-        raise NinefoldError(f"--out is {path}, but must end in .png or .jpg.")
-    return kind
-
-
-def save_photo(image: Any, path: Path, kind: str) -> None:
-    with atomic_write(path) as file:
-        image.save(file, kind)
-    err.print(f"Wrote {path}")
-
-
-def _axes(height: float) -> Any:
-    axes = new_figure(figsize=(7.5, height), layout="constrained").subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def _save(axes: Any, path: Path) -> None:
-    with atomic_write(path) as file:
-        axes.figure.savefig(file, format=picture_format(path), dpi=120)
+from ..shards.figures import figure, plain_log_axis, save_chart
 
 
 def save_bars(path: Path, values: dict[str, float], marked: str, title: str) -> None:
-    axes = _axes(1 + 0.4 * len(values))
-    bars = axes.barh(
-        list(values),
-        values.values(),
-        color=["#d9480f" if name == marked else "#2563c9" for name in values],
-        log=True,
-    )
-    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-    axes.set_xlim(min(values.values()) / 3, max(values.values()) * 2)
-    axes.invert_yaxis()
-    axes.set_title(title, loc="left")
-    _save(axes, path)
+    with figure(7.5, 1 + 0.4 * len(values)) as chart:
+        axes, colours = chart.subplots(), ["#d9480f" if name == marked else "#2563c9" for name in values]
+        axes.bar_label(
+            axes.barh(list(values), list(values.values()), color=colours, log=True), fmt="{:,.0f}", padding=3
+        )
+        axes.set(title=title, xlim=(min(values.values()) / 3, max(values.values()) * 2), xticks=[])
+        axes.set_xticks([], minor=True)
+        axes.invert_yaxis()
+        save_chart(chart, path)
 
 
 def save_lines(
-    path: Path, ticks: list[str], lines: dict[str, list[float]], x_label: str, y_label: str
+    path: Path, ticks: list[str], lines: dict[str, list[float]], x_label: str, y_label: str, log: list[float]
 ) -> None:
-    axes = _axes(4.5)
-    for name, values in lines.items():
-        axes.plot(values, marker="o", label=name.replace("$", r"\$"))
-    axes.set_xticks(range(len(ticks)), ticks, parse_math=False)
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.grid(alpha=0.25)
-    if len(lines) > 1:
-        axes.legend(frameon=False)
-    _save(axes, path)
+    """The ticks are evenly spaced, or at the numbers `log` on a logarithmic axis."""
+    with figure(7.5, 4.5) as chart:
+        axes = chart.subplots()
+        for name, values in lines.items():
+            points = sorted(zip(log or range(len(ticks)), values, strict=True))
+            axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        if log:
+            plain_log_axis(axes, log)
+        else:
+            axes.set_xticks(range(len(ticks)), ticks)
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.grid(True)
+        if len(lines) > 1:
+            axes.legend()
+        save_chart(chart, path)

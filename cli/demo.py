@@ -7,7 +7,8 @@ import typer
 
 from ..shards.errors import NinefoldError
 from .console import err, out, progress_bar
-from .evaluate import evaluate, export
+from .evaluate import evaluate
+from .export import export
 from .inspect import preview
 from .train import pretrain
 
@@ -73,7 +74,7 @@ def demo(
     if labelled:
         for title, model in ("Untrained", "random:small"), ("Pretrained", str(run)):
             out.print(f"\n{title}:", style="bold")
-            evaluate("knn", model, val, train)
+            evaluate("knn", [model], val, train)
     else:
         err.print("The photos are not in one folder for each class, so there is no k-NN score.")
     export(str(run), folder / "trunk.pt")

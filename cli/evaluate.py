@@ -1,99 +1,128 @@
-"""`ninefold evaluate`, `embed` and `export`."""
+"""`ninefold evaluate` and `embed`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..shards.errors import NinefoldError
-from .charts import photo_format, save_photo
 from .console import err, out, print_json, progress_bar
 from .options import Data, Json, Layer, ModelName, Overrides, joined
 
-TASKS = ("knn", "pretext", "counts", "attention")
+TASKS = (
+    "knn", "linear", "svm", "low-shot", "finetune", "classify", "detection", "segmentation", "normals",
+    "navigation", "invariance", "retrieval", "pretext", "counts", "attention", "suite",
+)  # fmt: skip
+_MODELS = "A run folder, RUN@EPOCH, a weights file, timm:NAME or random:TRUNK. Several are an ensemble, or a suite's."
+_OUT = "A run folder for the tasks that train, a picture for those that draw, or the suite's folder."
 
 
 def evaluate(
     task: Annotated[str, typer.Argument(metavar="TASK", help=", ".join(TASKS))],
-    model: ModelName,
-    val: Data,
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODELS)],
+    val: Annotated[list[str] | None, typer.Option(metavar="DATA", help="The data to score on.")] = None,
     train: Annotated[
-        list[str] | None, typer.Option(metavar="DATA", help="For knn: the labelled gallery.")
+        list[str] | None, typer.Option(metavar="DATA", help="The data to fit or search.")
     ] = None,
     layer: Layer = None,
     overrides: Overrides = None,
     as_json: Json = False,
-    file: Annotated[Path, typer.Option("--out", metavar="FILE", help="For counts and attention.")] = Path(
-        "picture.png"
-    ),
+    path: Annotated[Path | None, typer.Option("--out", metavar="PATH", help=_OUT)] = None,
+    tasks: Annotated[Path | None, typer.Option(metavar="FILE", help="For suite: its TOML file.")] = None,
 ) -> None:
-    """Score a trunk on labelled images (knn), a run on its own task (pretext), or draw what it learnt."""
+    """Score a trunk on a transfer task, or draw what it has learnt."""
     if task not in TASKS:
         raise NinefoldError(f"There is no task {task!r}. Choose from: {', '.join(TASKS)}.")
-    if task != "knn":
-        _own_task(task, Path(model), val, overrides or [], as_json, file)
-    elif train:
-        _knn(model, train, val, layer, overrides or [], as_json)
-    else:
-        raise NinefoldError("knn needs labelled images to compare with. Give them as --train DATA.")
-
-
-def _own_task(task: str, run: Path, val: list[str], overrides: list[str], as_json: bool, file: Path) -> None:
-    from ..evaluate import FeatureSettings
-    from ..evaluate.tasks import pictures
-    from ..evaluate.tasks.pretext import load_method, pretext
-    from ..pipelines import pick_device
-    from ..shards import open_dataset
-    from ..train.config import settings_from
-
-    settings = settings_from(FeatureSettings, {}, overrides)
-    device = pick_device(settings.device)
-    trained = load_method(run, device)
-    with progress_bar() as bar:
-        dataset = open_dataset(val, progress=bar)
-        if task != "pretext":
-            kind, draw = photo_format(file), pictures.counts if task == "counts" else pictures.attention
-            return save_photo(draw(trained.recipe, trained.method, dataset, settings), file, kind)
-        score = pretext(trained, dataset, settings, device, bar)
-    if as_json:
-        print_json({"task": task, "method": trained.recipe.method.name} | score)
-    else:
-        out.print(
-            f"{score['accuracy']:.1f}% right on {score['val_samples']:,} images; chance is {score['chance']:.1f}%."
+    if (task == "suite") != bool(tasks) or (tasks and (not path or train or val or layer)):
+        raise NinefoldError(
+            "suite takes --tasks FILE and --out DIR, and reads data and layers from the file. No other task does."
         )
-
-
-def _knn(
-    model: str, train: list[str], val: list[str], layer: str | None, overrides: list[str], as_json: bool
-) -> None:
-    from ..evaluate import KnnSettings, knn
-    from ..shards import open_dataset
+    from ..evaluate import FeatureSettings, run_suite, run_task
+    from ..evaluate.tasks import check
     from ..train import load_model
     from ..train.config import settings_from
 
-    loaded = load_model(model)
-    settings = settings_from(KnnSettings, {"size": loaded.size}, overrides or ())
-    with progress_bar() as bar:
-        gallery = open_dataset(train, progress=bar)
-        queries = gallery if val == train else open_dataset(val, progress=bar)
-        with joined(settings.device) as ranks:
-            score = knn(loaded.trunk, gallery, queries, settings, ranks, layer=layer, progress=bar)
-    if ranks.first and as_json:
-        print_json(
-            {
-                "task": "knn",
-                "trunk": loaded.name,
-                "layer": layer or loaded.trunk.layers[-1],
-                "size": settings.size,
-            }
-            | score
+    overrides, train, val = overrides or [], train or [], val or []
+    devices = [text for text in overrides if text.partition("=")[0].strip() == "device"]
+    if not tasks:
+        path = path or (Path("picture.png") if task in ("counts", "attention") else None)
+        check(task, len(models), train, val, path)
+        loaded = [load_model(model) for model in models]
+    with progress_bar() as bar, joined(settings_from(FeatureSettings, {}, devices).device) as ranks:
+        progress = bar if ranks.first else None
+        if tasks and path:
+            result = run_suite(tasks, models, path, ranks, overrides, progress)
+        else:
+            result = run_task(
+                task,
+                loaded,
+                ranks,
+                train=train,
+                val=val,
+                layer=layer,
+                overrides=overrides,
+                out=path,
+                progress=progress,
+            )
+    if not ranks.first:
+        return
+    if as_json:
+        print_json(result)
+    else:
+        (_print_suite if tasks else _print_result)(result)
+    if path:
+        err.print(f"Wrote {path / 'report.html' if tasks else path}")
+    if failures := result.get("failures"):
+        raise NinefoldError(
+            f"{len(failures)} of the suite's tasks failed. The same command tries them again."
         )
-    elif ranks.first:
-        out.print(f"k-NN top-1 {score['top1']:.1f}%, top-5 {score['top5']:.1f}%")
-        out.print(
-            f"{score['val_samples']:,} images scored against {score['train_samples']:,}; "
-            f"{score['unlabelled']:,} unlabelled and {score['bad']:,} bad left out."
+
+
+def _print_table(corner: str, rows: dict[str, dict[str, Any]]) -> None:
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    table = Table(
+        corner,
+        *(Column(Text(name), justify="right", overflow="fold") for name in columns),
+        box=None,
+        pad_edge=False,
+    )
+    for name, row in rows.items():
+        table.add_row(Text(name), *(f"{row[column]:.2f}" if column in row else "" for column in columns))
+    out.print(table)
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    from ..evaluate.charts import NAMES
+
+    def named(scores: dict[str, Any]) -> dict[str, Any]:
+        return {NAMES[key]: scores[key] for key in NAMES if key in scores}
+
+    if shots := result.get("shots"):
+        _print_table("shots", {k: named(row) | {"deviation": row["std"]} for k, row in shots.items()})
+    elif result["metric"]:
+        layers = result.get("layers") or {result.get("layer", ""): result}
+        _print_table(
+            "layer" * ("layer" in result), {layer: named(scores) for layer, scores in layers.items()}
         )
+    words = {
+        "val_samples": "scored",
+        "train_samples": "for training",
+        "unlabelled": "unlabelled",
+        "bad": "bad",
+    }
+    if counts := [f"{result[key]:,} {word}" for key, word in words.items() if result.get(key)]:
+        out.print(f"Samples: {', '.join(counts)}.")
+
+
+def _print_suite(summary: dict[str, Any]) -> None:
+    rows = {
+        title: {name: result[result["metric"]] for name, result in scores.items() if result["metric"]}
+        for title, scores in summary["results"].items()
+    }
+    _print_table("task", rows)
 
 
 def embed(
@@ -122,20 +151,3 @@ def embed(
             save_features(features, dataset, ranks, file)
     if ranks.first:
         err.print(f"Wrote {len(dataset):,} rows of {features.values.shape[1]:,} features to {file}")
-
-
-def export(
-    model: ModelName,
-    file: Annotated[
-        Path, typer.Option("--out", metavar="FILE", help="The weights. Their card goes to FILE.json.")
-    ],
-    format: Annotated[str, typer.Option(help="torchvision")] = "torchvision",
-) -> None:
-    """Write a trunk that loads without ninefold."""
-    from ..evaluate.export import export, loading_code
-    from ..train import load_model
-
-    loaded = load_model(model)
-    card = export(loaded, file, format)
-    err.print(f"Wrote {file} and {card}. To use it:\n")
-    out.print(loading_code(loaded, str(file)))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .charts import photo_format, save_photo
+from ..shards.figures import PHOTOS, format_of, save_photo
 from .console import err, out, print_json, progress_bar
 from .options import Data, Json, Overrides, RecipeName
 
@@ -78,7 +78,7 @@ def preview(
     overrides: Overrides = None,
 ) -> None:
     """Draw some images beside the views that a recipe makes of them."""
-    kind = photo_format(file)
+    format_of(file, PHOTOS)
     from ..pipelines import make_loader
     from ..pipelines.preview import contact_sheet
     from ..train import load_recipe
@@ -91,4 +91,5 @@ def preview(
     }
     with progress_bar() as bar, make_loader(data, chosen.views, count, progress=bar, **options) as loader:
         sheet = contact_sheet(loader, count)
-    save_photo(sheet, file, kind)
+    save_photo(sheet, file)
+    err.print(f"Wrote {file}")

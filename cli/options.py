@@ -25,7 +25,9 @@ Data = Annotated[list[str], typer.Option(metavar="DATA", help=_DATA)]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change one setting.")
 ]
-Layer = Annotated[str | None, typer.Option("--layer", help="The trunk's layer to pool. Default: the last.")]
+Layer = Annotated[
+    str | None, typer.Option("--layer", help="The trunk's layer. Default: the last, or all for probes.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
+from ..shards.figures import CHARTS, format_of
 from ..shards.files import atomic_write
-from .charts import picture_format, save_bars
+from .charts import save_bars
 from .console import out, print_json, progress_bar
 from .options import Data, Json, Overrides, RecipeName, joined
 
@@ -38,7 +39,7 @@ def profile(
 ) -> None:
     """Time each stage, name the bottleneck, and project the length of the run."""
     if chart:
-        picture_format(chart)
+        format_of(chart, CHARTS)
     from ..pipelines.trace import recording
     from ..shards import open_dataset
     from ..train import load_recipe

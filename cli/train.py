@@ -155,11 +155,7 @@ def sweep(
     ]
     with atomic_write(folder / "sweep.json") as file:
         file.write(json.dumps(rows, indent=2).encode())
-    save_lines(
-        folder / "sweep.png",
-        list(dict.fromkeys(point.values[across] for point in points)),
-        lines,
-        across,
-        metric,
-    )
+    ticks = {point.values[across]: point for point in points}
+    sizes = [float(point.recipe.samples) for point in ticks.values()] if across == "samples" else []
+    save_lines(folder / "sweep.png", list(ticks), lines, across, metric, sizes if all(sizes) else [])
     err.print(f"Wrote {folder / 'sweep.json'} and {folder / 'sweep.png'}")

@@ -1,7 +1,7 @@
-"""A trunk's features of every sample."""
+"""A network's outputs for every sample, and a trunk's features."""
 
-import copy
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..models import Trunk
-from ..pipelines import EvalView, LoaderSettings, make_loader
+from ..models.frozen import frozen
+from ..pipelines import Batch, EvalView, LoaderSettings, Views, make_loader
+from ..pipelines.plan import Ints
 from ..pipelines.settings import require
 from ..shards import Dataset, NinefoldError, Progress
 from ..shards.files import atomic_write
 from ..train import Ranks
 from ..train.recipe import Precision
 from ..train.step import dtype_for
+from .job import layer_named
+
+NOTHING_DECODED = "No image could be decoded to score with. `ninefold shards verify` says why."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +30,7 @@ class FeatureSettings:
     size: int = 0  # the image side; 0 is the one that the model was trained at
     batch_size: int = 64  # on each rank
     device: str = "auto"
-    precision: Precision = "fp32"
+    precision: Precision = "auto"
     loader: LoaderSettings = field(default_factory=LoaderSettings)
 
     def __post_init__(self) -> None:
@@ -35,10 +40,85 @@ class FeatureSettings:
 @dataclass(frozen=True)
 class Features:
     ids: NDArray[np.int64]  # (N,): this rank's samples, without the bad ones
-    values: Tensor  # (N, C) float32, on the host
+    values: Tensor  # (N, C), on the host
 
 
-@torch.no_grad()
+def outputs(
+    compute: Callable[[Batch], Tensor],
+    dataset: Dataset,
+    view: Views,
+    settings: FeatureSettings,
+    ranks: Ranks,
+    *,
+    ids: Ints | None = None,
+    draw: int = 0,
+    progress: Progress | None = None,
+) -> Iterator[Features]:
+    """`compute`'s rows, a batch at a time. The ranks share `ids`, which default to every sample."""
+    device, dtype, size = ranks.device, dtype_for(settings.precision, ranks.device), settings.batch_size
+    mine = np.array_split(np.arange(len(dataset)) if ids is None else ids, ranks.size)[ranks.rank]
+    with make_loader(dataset, view, 1, device=device, dtype=dtype, **asdict(settings.loader)) as loader:
+        starts = range(0, len(mine), size)
+        batches = loader.load((mine[start : start + size], draw) for start in starts)
+        for start, batch in zip(starts, batches, strict=True):
+            with (
+                torch.no_grad(),
+                torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
+            ):
+                rows = compute(batch)[batch.valid].cpu()
+            yield Features(batch.ids[batch.valid].cpu().numpy(), rows)
+            if progress:
+                progress("Computing features", start + len(batch), len(mine))
+
+
+def joined(parts: Iterator[Features], most: int, empty: Callable[..., Tensor] = torch.empty) -> Features:
+    """The parts as one, in an `empty(most, ...)`, so that no second copy is ever held."""
+    values, ids, filled = None, np.empty(most, np.int64), 0
+    for part in parts:
+        values = empty(most, *part.values.shape[1:]) if values is None else values
+        rows = slice(filled, filled := filled + len(part.ids))
+        values[rows], ids[rows] = part.values, part.ids
+    return Features(ids[:filled], torch.empty(0) if values is None else values[:filled])
+
+
+def concatenated(parts: list[Features]) -> Features:
+    return Features(np.concatenate([part.ids for part in parts]), torch.cat([part.values for part in parts]))
+
+
+def everyones(mine: Features, ranks: Ranks) -> Features:
+    """All ranks' rows, on every rank."""
+    if not (parts := [part for part in ranks.exchange(mine) if len(part.ids)]):
+        raise NinefoldError(NOTHING_DECODED)
+    return parts[0] if len(parts) == 1 else concatenated(parts)
+
+
+def features(
+    trunk: Trunk,
+    dataset: Dataset,
+    settings: FeatureSettings,
+    ranks: Ranks,
+    *,
+    layer: str | None = None,
+    ids: Ints | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Features]:
+    """Average-pooled features of the evaluation view, a batch at a time."""
+    layer, network, view = (
+        layer_named(trunk, layer),
+        frozen(trunk, ranks.device),
+        EvalView(settings.size or trunk.size),
+    )
+    return outputs(
+        lambda batch: network(batch.views["image"], layer),
+        dataset,
+        view,
+        settings,
+        ranks,
+        ids=ids,
+        progress=progress,
+    )
+
+
 def extract(
     trunk: Trunk,
     dataset: Dataset,
@@ -46,45 +126,26 @@ def extract(
     ranks: Ranks,
     *,
     layer: str | None = None,
-    ids: NDArray[np.int64] | None = None,
+    ids: Ints | None = None,
     progress: Progress | None = None,
 ) -> Features:
-    """Average-pooled features of the evaluation view. The ranks share `ids`, which default to every sample."""
-    if layer and layer not in trunk.layers:
-        raise NinefoldError(f"The trunk has no layer {layer!r}. Choose one of {', '.join(trunk.layers)}.")
-    device, dtype = ranks.device, dtype_for(settings.precision, ranks.device)
-    trunk = copy.deepcopy(trunk).to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    view = EvalView(settings.size or trunk.size)
-    mine = np.array_split(np.arange(len(dataset)) if ids is None else ids, ranks.size)[ranks.rank]
-    width = trunk(torch.zeros(1, 3, view.size, view.size, device=device), layer).shape[1]
-    values, kept, filled = torch.empty(len(mine), width), np.empty(len(mine), np.int64), 0
-
-    with make_loader(
-        dataset, view, settings.batch_size, device=device, dtype=dtype, **asdict(settings.loader)
-    ) as loader:
-        starts = range(0, len(mine), settings.batch_size)
-        batches = loader.load((mine[start : start + settings.batch_size], 0) for start in starts)
-        for start, batch in zip(starts, batches, strict=True):
-            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                features = trunk(batch.views["image"], layer)[batch.valid]
-            rows = slice(filled, filled := filled + len(features))
-            values[rows], kept[rows] = features, batch.ids[batch.valid].cpu().numpy()
-            if progress:
-                progress("Computing features", start + len(batch), len(mine))
-    return Features(kept[:filled], values[:filled])
+    """This rank's `features`, all together and in float32."""
+    parts = features(trunk, dataset, settings, ranks, layer=layer, ids=ids, progress=progress)
+    return joined(parts, -(-len(dataset if ids is None else ids) // ranks.size))
 
 
 def save_features(features: Features, dataset: Dataset, ranks: Ranks, out: Path) -> None:
     """Writes `keys`, `features`, `labels` and `valid`, a row for each sample. A bad sample's features are NaN."""
-    parts = ranks.collect(features)
+    parts = [part for part in ranks.collect(features) if len(part.ids)]
     if not ranks.first:
         return
-    values, valid = (
-        np.full((len(dataset), features.values.shape[1]), np.nan, np.float32),
-        np.zeros(len(dataset), bool),
-    )
-    for part in parts:
-        values[part.ids], valid[part.ids] = part.values.numpy(), True
+    if not parts:
+        raise NinefoldError(NOTHING_DECODED)
+    values, valid = parts[0].values.numpy(), np.ones(len(dataset), bool)
+    if len(values) < len(dataset):
+        values, valid = np.full((len(dataset), values.shape[1]), np.nan, np.float32), ~valid
+        for part in parts:
+            values[part.ids], valid[part.ids] = part.values.numpy(), True
     keys = np.array(list(dataset.keys()))
     with atomic_write(out) as file:
         np.savez(file, keys=keys, features=values, labels=np.asarray(dataset.labels), valid=valid)

@@ -1,7 +1,8 @@
 """What a task is given, and what it gives back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ class Job:
     overrides: Sequence[str] = ()  # KEY=VALUE
     out: Path | None = None  # a training task's run folder, or a picture
     progress: Progress | None = None
+    leftovers: ExitStack = field(default_factory=ExitStack)  # closed only once there is a result
 
     @property
     def model(self) -> Model:
@@ -33,7 +35,7 @@ class Job:
 
     def settings(self, kind: type[T], **defaults: Any) -> T:
         """The task's settings. `size` is the model's, unless `defaults` or the user say otherwise."""
-        sized = any(field.name == "size" for field in fields(kind))  # type: ignore[arg-type]
+        sized = any(one.name == "size" for one in fields(kind))  # type: ignore[arg-type]
         return settings_from(kind, ({"size": self.model.size} if sized else {}) | defaults, self.overrides)
 
     def one_layer(self, default: str | None = None) -> str:
@@ -60,3 +62,16 @@ def need(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise NinefoldError(f"This needs {module.partition('.')[0]}: {needs_extra(extra)}") from error
+
+
+def best_of(layers: dict[str, Result], metric: str) -> Result:
+    """Every layer's scores, headed by the best layer's. Of equals, that is the deepest."""
+    best = max(reversed(layers), key=lambda layer: layers[layer][metric])
+    return {"metric": metric, "layer": best} | layers[best] | ({"layers": layers} if len(layers) > 1 else {})
+
+
+def alone(task: Callable[[Job], Result], job: Job) -> Result:
+    """Runs a task on the first rank, while any others wait for its result."""
+    with job.ranks.together():
+        result = task(replace(job, ranks=Ranks(job.ranks.device))) if job.ranks.first else {}
+    return job.ranks.exchange(result)[0]

@@ -2,6 +2,7 @@
 
 import copy
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,8 +11,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from .timm import TimmTrunk
 from .trunk import Trunk
 
+T = TypeVar("T", bound=Trunk)
 
-def frozen(trunk: Trunk, device: torch.device) -> Trunk:
+
+def frozen(trunk: T, device: torch.device) -> T:
     """A copy in evaluation mode, channels last, with batch norm folded into the convolutions."""
     trunk = copy.deepcopy(trunk).eval().requires_grad_(False)
     # In timm's other models, a norm that is listed after a convolution need not be applied to it.

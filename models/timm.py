@@ -19,14 +19,14 @@ class TimmTrunk(Trunk):
 
     renormalise: Tensor  # (2, 3): the gain and shift from our normalisation to that of the pretrained weights
 
-    def __init__(self, name: str, pretrained: bool) -> None:
+    def __init__(self, name: str, pretrained: bool, classes: int | None = 0) -> None:
         super().__init__()
         timm = import_timm()
         if ":" in name or not timm.is_model(name):  # a prefix would fetch a model's definition from elsewhere
             raise UnknownTrunk(f"timm has no model {name!r}. `timm.list_models()` lists them.")
         is_vit = name.startswith(("vit_", "deit"))
         any_size = {"dynamic_img_size": True} if is_vit else {}  # tiles are smaller
-        model: Any = timm.create_model(name, pretrained, num_classes=0, **any_size)
+        model: Any = timm.create_model(name, pretrained, num_classes=classes, **any_size)
         self.model: Any = model
         self.width, self.size = model.head_hidden_size, model.pretrained_cfg["input_size"][-1]
         self.multiple = model.patch_embed.patch_size[0] if is_vit and hasattr(model, "patch_embed") else 1
@@ -69,3 +69,11 @@ class TimmTrunk(Trunk):
         if layer:
             return super().forward(images, layer, pool)
         return self.model(self._input(images)).repeat_interleave(pool**2, 1)
+
+
+def pretrained_classifier(name: str) -> tuple[Trunk, list[str]]:
+    """The model with its own head, so that it gives logits, and its classes: synsets, for ImageNet's."""
+    whole, data = TimmTrunk(name, pretrained=True, classes=None).eval(), import_timm().data
+    if subset := data.infer_imagenet_subset(whole.model):
+        return whole, list(data.ImageNetInfo(subset).label_names())
+    return whole, [str(number) for number in range(whole.model.num_classes)]

@@ -25,7 +25,6 @@ from .settings import LoaderSettings
 from .streams import stream_for
 from .trace import span
 from .views import Views
-from .window import WindowOrder
 from .workers import Workers
 
 log = logging.getLogger("ninefold")
@@ -86,12 +85,11 @@ class Loader:
         """Each batch's ids and epoch. On the way, the data set hears which shards to have at hand."""
         order, announced = self.order, None
         for epoch, number in (divmod(step, len(self)) for step in range(start, stop)):
-            if isinstance(order, WindowOrder) and announced != (epoch, window := order.window_of(number)):
+            if order.shuffle and announced != (epoch, window := order.window_of(number)):
+                now, later = (order.shards_in(epoch, window + ahead) for ahead in (0, 1))
+                if now or not announced:
+                    self.dataset.fetch_ahead(now or self.dataset.used_shards(), later or ())
                 announced = epoch, window
-                self.dataset.fetch_ahead(order.shards_in(epoch, window), order.shards_in(epoch, window + 1))
-            elif order.shuffle and not announced:
-                announced = epoch, 0
-                self.dataset.fetch_ahead(range(len(self.dataset.shards)))
             yield order.ids(epoch, number), epoch
 
     def load(self, wanted: Iterable[tuple[Ints, int]]) -> Generator[Batch, None, None]:
@@ -100,7 +98,7 @@ class Loader:
         reading = ThreadPoolExecutor(1, thread_name_prefix="ninefold-read")
         making = ThreadPoolExecutor(1, thread_name_prefix="ninefold-make")
         futures = (
-            making.submit(self._make, reading.submit(self.read, *one)) for one in wanted if len(one[0])
+            making.submit(self._produce, reading.submit(self.read, *one)) for one in wanted if len(one[0])
         )
         try:
             ahead = deque(islice(futures, self.settings.prefetch))
@@ -134,7 +132,7 @@ class Loader:
         with span("decode"):
             decoded = decode(self.backend, job.ids, job.blobs, job.sizes, job.plan, self.bad)
         for row, reason in decoded.faults.items():
-            self._note_bad(int(job.ids[row]), reason)
+            self.note_bad(int(job.ids[row]), reason)
         return decoded
 
     def render(self, job: Job, decoded: Decoded) -> Batch:
@@ -162,12 +160,16 @@ class Loader:
             pixels = self.stream.empty(tuple(pixels.shape), self.dtype).copy_(pixels)
         return pixels.movedim(-1, -3)
 
-    def _make(self, read: Future[Job]) -> tuple[Batch, Any]:
+    def make(self, job: Any) -> Batch:
+        """The second stage: from what `read` gave to a batch."""
+        return self.render(job, self.decode(job))
+
+    def _produce(self, read: Future[Job]) -> tuple[Batch, Any]:
         job = read.result()
         with self.busy, self.stream.producing() as event:
-            return self.render(job, self.decode(job)), event
+            return self.make(job), event
 
-    def _note_bad(self, sample: int, reason: str) -> None:
+    def note_bad(self, sample: int, reason: str) -> None:
         if sample in self.bad:
             return
         self.bad[sample] = reason

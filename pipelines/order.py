@@ -36,6 +36,11 @@ def permute(
     return values.astype(np.int64)
 
 
+def sample(count: int, size: int, seed: int = 0) -> NDArray[np.int64]:
+    """`count` of `0..size-1` in rising order, or all of them for 0. A larger sample holds a smaller one."""
+    return np.sort(permute(np.arange(count), size, seed)) if 0 < count < size else np.arange(size)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Order:
     """Cuts epochs into global batches, and each batch into one contiguous part for each rank."""
@@ -81,6 +86,14 @@ class Order:
     def ids_from(self, epoch: int, position: int) -> NDArray[np.int64]:
         positions = np.arange(position, min(position + self.batch_size, self.samples))
         return self._at(epoch, np.array_split(positions, self.world_size)[self.rank])
+
+    def window_of(self, batch: int) -> int:
+        """Batches of one window read the same shards. A global shuffle has one window."""
+        return 0
+
+    def shards_in(self, epoch: int, window: int) -> list[int] | None:
+        """The shards that this rank reads in a window. None is any of them."""
+        return None
 
     def _at(self, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return permute(positions, self.samples, self.seed, epoch) if self.shuffle else positions

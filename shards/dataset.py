@@ -1,5 +1,6 @@
 """Indexed shards, read as one list of samples."""
 
+import copy
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -59,6 +60,23 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.kinds)
 
+    def select(
+        self, ids: np.ndarray, labels: np.ndarray | None = None, classes: list[str] | None = None
+    ) -> Self:
+        """These samples as a data set, perhaps with other labels. `ids` must not fall, but may repeat."""
+        part = copy.copy(self)
+        for name in "widths", "heights", "orientations", "kinds", "sizes", "digests", "_offsets", "_notes":
+            setattr(part, name, getattr(self, name)[ids])
+        part.labels = self.labels[ids] if labels is None else labels
+        part.classes = self.classes if classes is None else classes
+        part.starts = starts = ids.searchsorted(self.starts)
+        if not np.array_equal(ids, np.arange(len(self))):
+            part.fingerprint = digest_of([self.fingerprint, xxh3_64_intdigest(ids.astype("<i8").tobytes())])
+        part._keys_of = lru_cache(16)(
+            lambda shard: [self.key(i) for i in ids[starts[shard] : starts[shard + 1]]]
+        )
+        return part
+
     def read(self, ids: Iterable[int]) -> list[bytes]:
         """Each sample's encoded image, checked against the index; b"" for a bad one. Thread-safe."""
         rows = np.asarray(ids if isinstance(ids, np.ndarray) else list(ids), np.int64)
@@ -92,6 +110,9 @@ class Dataset:
         """
         if self._fetcher:
             self._fetcher.ahead(now, later)
+
+    def used_shards(self) -> list[int]:
+        return np.flatnonzero(np.diff(self.starts)).tolist()
 
     def shard_of(self, ids: np.ndarray) -> np.ndarray:
         if ids.size and not 0 <= ids.min() <= ids.max() < len(self):

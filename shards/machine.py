@@ -5,14 +5,14 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import platformdirs
 
 from .errors import NinefoldError
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    pass
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
@@ -44,15 +44,6 @@ def _make_writable(folder: Path, mode: int = 0o777) -> bool:
     except OSError:
         return False
     return os.access(folder, os.W_OK | os.X_OK)
-
-
-def new_figure(**options: Any) -> "Figure":
-    """A matplotlib figure. Call this before any other import of matplotlib, which warns of a read-only home."""
-    if not os.environ.get("MPLCONFIGDIR"):
-        os.environ["MPLCONFIGDIR"] = str(cache_dir() / "matplotlib")
-    from matplotlib.figure import Figure
-
-    return Figure(**options)
 
 
 def usable_cores() -> int:

@@ -1,17 +1,15 @@
 """A data set on one page: classes, sizes, some of its images, and those that are padded."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
+from . import figures
 from .dataset import Dataset
-from .errors import ShardError
-from .files import atomic_write
-from .machine import new_figure
 from .names import printable
 from .summary import Summary, some_good_ids, thumbnail
 
+_FORMATS = figures.CHARTS + figures.PHOTOS[1:]
 _ACROSS = 8
 _BARS = 20
 _INK, _ALERT = "#3b6ea5", "#c0392b"
@@ -19,22 +17,12 @@ _INK, _ALERT = "#3b6ea5", "#c0392b"
 
 def draw(dataset: Dataset, summary: Summary, path: str | os.PathLike[str]) -> None:
     """Write a PNG, JPEG, SVG or PDF, by the extension of `path`."""
-    kind = Path(path).suffix[1:].lower()
-    if kind not in ("png", "jpg", "jpeg", "svg", "pdf"):
-        raise ShardError(f"Cannot draw {path}. End its name in .png, .jpg, .svg or .pdf.")
+    figures.format_of(Path(path), _FORMATS)
     rows = [("A sample of the images", some_good_ids(dataset, _ACROSS), "black")]
     if summary.padded:
         title = f"Padded: {summary.padded:,} of the {summary.looked_at:,} looked at"
         rows.append((title, summary.padded_ids[:_ACROSS], _ALERT))
-    figure = new_figure(figsize=(12, 4.2 + 1.9 * len(rows)), layout="constrained")
-    from matplotlib import rc_context
-
-    # A name with dollar signs in it is not a formula.
-    with (
-        rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with figures.figure(12, 4.2 + 1.9 * len(rows), font=9) as figure:
         figure.suptitle(
             f"Samples: {summary.samples:,}    Shards: {summary.shards:,}    Classes: {summary.classes:,}    "
             f"Bad: {summary.bad:,}    Duplicates: {summary.duplicates:,}",
@@ -58,8 +46,7 @@ def draw(dataset: Dataset, summary: Summary, path: str | os.PathLike[str]) -> No
         for strip, (title, ids, colour) in zip(strips, rows, strict=True):
             strip.suptitle(title, color=colour)
             _draw_images(strip.subplots(1, _ACROSS), dataset, ids)
-        with atomic_write(path) as file:
-            figure.savefig(file, format=kind, dpi=110)
+        figures.save_chart(figure, Path(path), _FORMATS)
 
 
 def _short(name: str) -> str:
@@ -73,7 +60,7 @@ def _draw_bars(axes: Any, title: str, counts: dict[str, int]) -> None:
     axes.set_yticks(range(len(largest)), [_short(name) for name in largest])
     axes.set(title=title, xticks=[], ylim=(max(len(largest), 6) - 0.5, -0.5))
     axes.margins(x=0.2)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.spines["bottom"].set_visible(False)
 
 
 def _draw_images(cells: Any, dataset: Dataset, ids: list[int]) -> None:

@@ -17,7 +17,7 @@ from .methods import METHODS
 from .recipe import PATHS, Recipe
 
 T = TypeVar("T")
-MAX_RECIPE_BYTES = 1 << 20
+MAX_TOML_BYTES = 1 << 20
 
 
 def built_in_recipes() -> dict[str, str]:
@@ -66,7 +66,7 @@ def _pairs(overrides: Iterable[str]) -> dict[str, str]:
 
 
 def _build(kind: type[T], values: Mapping[str, Any], texts: dict[str, str], tables: dict[str, type]) -> T:
-    types = dict(_dotted(_types(kind, tables)))
+    types = dict(dotted(_types(kind, tables)))
     given = {**values, **{key: _parse(text, as_text=types.get(key) is str) for key, text in texts.items()}}
     for key in (key for key in given if key not in types):
         raise NinefoldError(f"There is no setting {key!r}. {_suggest(key, list(types))}")
@@ -96,7 +96,7 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
 
 def flatten(settings: Any) -> dict[str, Any]:
     """Every setting by its dotted key, without those that are unset."""
-    return dict(_dotted(dataclasses.asdict(settings)))
+    return dict(dotted(dataclasses.asdict(settings)))
 
 
 def shareable(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,6 +110,17 @@ def to_toml(settings: Any) -> str:
     )
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_TOML_BYTES:
+        raise NinefoldError(f"{path} is larger than 1 MiB, so it is not a file of settings.")
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise NinefoldError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise NinefoldError(f"{path} is not valid TOML: {error}.") from error
+
+
 def _read(name: str, folder: Path, children: tuple[str, ...]) -> dict[str, Any]:
     built_in, path = built_in_recipes(), folder / Path(name).expanduser()
     if name not in built_in and not path.is_file():
@@ -119,14 +130,7 @@ def _read(name: str, folder: Path, children: tuple[str, ...]) -> dict[str, Any]:
     source = name if name in built_in else str(path.resolve())
     if source in children:
         raise NinefoldError(f"The recipe {source} is its own base.")
-    if name not in built_in and path.stat().st_size > MAX_RECIPE_BYTES:
-        raise NinefoldError(f"{path} is larger than 1 MiB, so it is not a recipe.")
-    try:
-        values = dict(_dotted(tomllib.loads(built_in.get(name) or path.read_text("utf-8-sig"))))
-    except UnicodeDecodeError as error:
-        raise NinefoldError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise NinefoldError(f"{path} is not valid TOML: {error}.") from error
+    values = dict(dotted(tomllib.loads(built_in[name]) if name in built_in else read_toml(path)))
     if not values:
         raise NinefoldError(f'{path} holds no settings. For the defaults, write: base = "pirl"')
     if "base" in values:
@@ -142,10 +146,10 @@ def _parse(text: str, as_text: bool) -> Any:
     return text if as_text and not isinstance(value, str) else value
 
 
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         elif value is not None:
             yield prefix + key, value
 

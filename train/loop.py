@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..models import Trunk
+from ..pipelines import Loader
 from ..pipelines.trace import span
 from ..shards import Dataset, Progress
 from .meter import Meter
+from .methods import Method
 from .optimizer import learning_rate
 from .ranks import Ranks
 from .recipe import Recipe
@@ -25,6 +27,7 @@ Logger = Callable[[Metrics], None]  # called on the first rank with each line of
 
 @dataclass(frozen=True)
 class Result:
+    method: Method = field(compare=False, repr=False)  # as trained
     step: int  # steps done
     signal: int = 0  # what stopped the run early
 
@@ -42,17 +45,33 @@ def pretrain(
     """Trains into the run folder `out`, from its newest checkpoint if it has one."""
     with ranks.together():
         loader = build_loader(recipe, dataset, ranks, progress)
+    return fit(recipe, loader, out, ranks, monitor=monitor, loggers=loggers, progress=progress)
+
+
+def fit(
+    recipe: Recipe,
+    loader: Loader,
+    out: str | Path,
+    ranks: Ranks,
+    *,
+    initialise: Callable[[Method], None] | None = None,
+    monitor: Monitor | None = None,
+    loggers: Sequence[Logger] = (),
+    progress: Progress | None = None,
+) -> Result:
+    """`pretrain` on any loader, which it closes. `initialise` may set a new run's first weights."""
     # Signals are caught until the last checkpoint is on the disk, which is when the run is left.
     with loader, StopSignal(ranks) as stop, Run(Path(out), recipe, loader, ranks) as run:
         step = build_step(recipe, loader, ranks, init=not run.start)
+        if initialise and not run.start:
+            initialise(step.method)
         run.restore(step)
         per_epoch, done, signal = len(loader), run.start, 0
         total = recipe.epochs * per_epoch
         last = total if recipe.max_steps is None else min(recipe.max_steps, total)
         spare = f", leaving out {loader.order.dropped} at random" if loader.order.dropped else ""
-        log.info(
-            f"Training on {ranks}: {len(dataset):,} samples, in batches of {recipe.batch_size:,}{spare}."
-        )
+        samples = len(loader.dataset)
+        log.info(f"Training on {ranks}: {samples:,} samples, in batches of {recipe.batch_size:,}{spare}.")
 
         def score() -> dict[str, float]:
             ranks.copy_from_first(list(step.method.trunk.buffers()))  # running statistics differ by rank
@@ -101,4 +120,4 @@ def pretrain(
                     progress("Training", done, last)
                 if signal:
                     break
-    return Result(done, signal)
+    return Result(step.method, done, signal)

@@ -12,7 +12,7 @@ UNDECAYED = ("cls_token", "pos_embed")  # besides biases and norms
 
 
 def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
-    """For step number `step`, from 0: a linear warm-up, then drops or a cosine to the end of `epochs`."""
+    """For step number `step`, from 0: a linear warm-up, then drops, a polynomial or a cosine."""
     settings = recipe.optimizer
     peak, warmup = settings.lr * recipe.batch_size / 256, round(settings.warmup_epochs * steps_per_epoch)
     if step < warmup:
@@ -21,8 +21,14 @@ def learning_rate(recipe: Recipe, step: int, steps_per_epoch: int) -> float:
         epoch = step / steps_per_epoch
         drops = sum(epoch >= drop for drop in settings.drops) + epoch // (settings.drop_every or math.inf)
         return peak * settings.drop_factor**drops
-    cosine = (1 + math.cos(math.pi * (step - warmup) / max(recipe.epochs * steps_per_epoch - warmup, 1))) / 2
-    return peak * (settings.final_lr + (1 - settings.final_lr) * cosine)
+    length = max((settings.decay_epochs or recipe.epochs) * steps_per_epoch - warmup, 1)
+    done = min(step - warmup, length)
+    left = (
+        (1 - done / length) ** settings.power
+        if settings.power
+        else (1 + math.cos(math.pi * done / length)) / 2
+    )
+    return peak * (settings.final_lr + (1 - settings.final_lr) * left)
 
 
 def make_optimizer(

@@ -32,7 +32,9 @@ class OptimizerSettings:
     name: Literal["sgd", "adamw"] = "sgd"
     lr: float = 0.03  # for a batch of 256; it scales with batch_size
     final_lr: float = 0.001  # where the cosine ends, as a share of lr
-    drops: tuple[float, ...] = ()  # in place of the cosine: epochs at which the rate drops,
+    power: float = 0  # in place of the cosine: a polynomial of this degree,
+    decay_epochs: float = 0  # either over so many epochs, if not all;
+    drops: tuple[float, ...] = ()  # or epochs at which the rate drops,
     drop_every: float = 0  # or the epochs between drops
     drop_factor: float = 0.1
     warmup_epochs: float = 0
@@ -44,7 +46,11 @@ class OptimizerSettings:
     weight_decay: float = 1e-4  # not on biases or batch norm
 
     def __post_init__(self) -> None:
-        require(self, "optimizer.", {"lr drop_every warmup_epochs bias_lr weight_decay": (0, math.inf)})
+        require(
+            self,
+            "optimizer.",
+            {"lr power decay_epochs drop_every warmup_epochs bias_lr weight_decay": (0, math.inf)},
+        )
         require(
             self,
             "optimizer.",
@@ -64,6 +70,7 @@ class OrderSettings:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     seed: int = 0
+    samples: int = 0  # train on so many, a fixed random choice; 0 is all
     epochs: int = 800
     max_steps: int | None = None  # stop here; the schedule is unchanged
     batch_size: int = 1024  # over all ranks
@@ -91,7 +98,9 @@ class Recipe:
     def __post_init__(self) -> None:
         require(self, "", {"epochs log_every checkpoint_every checkpoints_kept rank_timeout": (1, math.inf)})
         require(
-            self, "", {"batch_size micro_batch": (2, math.inf), "snapshot_every knn_every": (0, math.inf)}
+            self,
+            "",
+            {"batch_size micro_batch": (2, math.inf), "samples snapshot_every knn_every": (0, math.inf)},
         )
         require(
             self, "", {"seed": (0, 2**62)} | ({} if self.max_steps is None else {"max_steps": (0, math.inf)})

@@ -1,6 +1,5 @@
 """`report.html`: one self-contained page. It holds no images, file names or paths, so it is safe to share."""
 
-import io
 import statistics
 from html import escape
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..pipelines import Loader
+from ..shards.figures import figure, inline_svg
 from ..shards.files import atomic_write
-from ..shards.machine import new_figure
 from .config import flatten, shareable
 from .ranks import Ranks
 from .recipe import Recipe
@@ -36,37 +35,45 @@ def _series(rows: list[dict[str, Any]], key: str) -> np.ndarray:
 
 
 def _charts(rows: list[dict[str, Any]]) -> str:
-    figure = new_figure(figsize=(10, 6))
-    figure.subplots_adjust(0.07, 0.08, 0.99, 0.95, wspace=0.2, hspace=0.4)
-    panels = ("Loss", "loss", 1), ("k-NN top-1 (%)", "knn_top1", 1)
-    speeds = ("Images a second", "images_per_second", 1), ("Data wait (% of the time)", "data_wait", 100)
-    for axes, (title, key, scale) in zip(figure.subplots(2, 2).flat, panels + speeds, strict=True):
-        epochs, values = _series(rows, key)
-        axes.plot(
-            epochs, values * scale, color="#2563c9", marker="o" if len(values) < 30 else None, markersize=4
-        )
-        axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
-        axes.set_xlabel("epoch")
-        axes.set_xlim(left=0)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
-        if (title, key, scale) in speeds:
-            axes.set_ylim(0, max(1.1 * scale * values.max(initial=0), 5))
-        elif key == "knn_top1" and not len(values):
-            axes.text(0.5, 0.5, "Train with --val to follow this.", ha="center", transform=axes.transAxes)
-        elif key == "knn_top1":
-            for untrained in _series(rows, "knn_top1_untrained")[1]:
-                axes.axhline(untrained, color="#8a94a3", linestyle="--")
-                axes.annotate(
-                    "before training",
-                    (0.99, untrained),
-                    xycoords=("axes fraction", "data"),
-                    ha="right",
-                    va="bottom",
-                )
-    svg = io.StringIO()
-    figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+    scores = [("k-NN top-1 (%)", "knn_top1", 1), ("Task accuracy (%)", "accuracy", 1)]
+    score = next((panel for panel in scores if any(panel[1] in row for row in rows)), None)
+    speeds = [("Images a second", "images_per_second", 1), ("Data wait (% of the time)", "data_wait", 100)]
+    with figure(10, 6) as chart:
+        top, bottom = chart.subfigures(2, 1, squeeze=False)[:, 0]
+        panels = [("Loss", "loss", 1), *filter(None, [score]), *speeds]
+        every = [*top.subplots(1, len(panels) - 2, squeeze=False)[0], *bottom.subplots(1, 2)]
+        for axes, (title, key, scale) in zip(every, panels, strict=True):
+            epochs, values = _series(rows, key)
+            axes.plot(
+                epochs,
+                values * scale,
+                color="#2563c9",
+                marker="o" if len(values) < 30 else None,
+                markersize=4,
+            )
+            axes.set_title(title, fontsize=11, fontweight="bold")
+            axes.set(xlabel="epoch", xlim=(0, None))
+            axes.grid(True)
+            if (title, key, scale) in speeds:
+                axes.set_ylim(0, max(1.1 * scale * values.max(initial=0), 5))
+            for untrained in _series(rows, f"{key}_untrained")[1]:
+                axes.axhline(untrained, color="#8a94a3", linestyle="--", label="before training")
+                axes.legend()
+        return inline_svg(chart)
+
+
+def write_page(path: Path, title: str, summary: str, body: str, style: str = "") -> None:
+    """Only `body` is HTML."""
+    page = f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>ninefold: {escape(title)}</title><style>{_STYLE}{style}</style>
+<h1>{escape(title)}</h1><p>{escape(summary)}</p>
+{body}
+</html>
+"""
+    with atomic_write(path) as file:
+        file.write(page.encode(errors="replace"))
 
 
 def write_report(
@@ -88,17 +95,9 @@ def write_report(
         f"{recipe.model.trunk} trunk, {len(loader.dataset):,} images, {ranks}, "
         f"{loader.settings.backend} backend. Speed and data wait are medians."
     )
-    page = f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>ninefold: {escape(recipe.method.name)}</title><style>{_STYLE}</style>
-<h1>Pretraining: {escape(recipe.method.name)}</h1><p>{escape(summary)}</p>
-<dl>{"".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in cards.items())}</dl>
+    body = f"""<dl>{"".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in cards.items())}</dl>
 {_charts(rows)}
 <details><summary>Settings</summary><table>
 {"".join(f"<tr><td>{key}</td><td>{escape(str(value))}</td></tr>" for key, value in settings.items())}
-</table></details>
-</html>
-"""
-    with atomic_write(path) as file:
-        file.write(page.encode())
+</table></details>"""
+    write_page(path, f"Training: {recipe.method.name}", summary, body)

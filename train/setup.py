@@ -8,6 +8,7 @@ import torch
 
 from ..pipelines import Loader, make_loader
 from ..pipelines.check import compare_with_cpu
+from ..pipelines.order import sample
 from ..shards import Dataset, NinefoldError, Progress
 from .graph import GraphedStep
 from .methods import Context
@@ -20,8 +21,10 @@ log = logging.getLogger("ninefold")
 
 
 def build_loader(recipe: Recipe, dataset: Dataset, ranks: Ranks, progress: Progress | None = None) -> Loader:
+    if recipe.samples > len(dataset):
+        raise NinefoldError(f"samples is {recipe.samples:,}, but the data has only {len(dataset):,}.")
     loader = make_loader(
-        dataset,
+        dataset.select(sample(recipe.samples, len(dataset))) if recipe.samples else dataset,
         recipe.views,
         recipe.batch_size,
         device=ranks.device,
@@ -60,9 +63,8 @@ def build_step(recipe: Recipe, loader: Loader, ranks: Ranks, *, init: bool = Tru
         )
     if init and recipe.model.init:
         model = load_model(recipe.model.init)
-        if model.name.removesuffix("-cfn") != recipe.model.trunk.removesuffix(
-            "-cfn"
-        ):  # only a stride differs
+        # The two AlexNets differ only in a stride.
+        if model.name.removesuffix("-cfn") != recipe.model.trunk.removesuffix("-cfn"):
             raise NinefoldError(
                 f"model.init holds the trunk {model.name}, but model.trunk is {recipe.model.trunk}. "
                 f"Set model.trunk={model.name}."

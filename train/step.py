@@ -54,11 +54,12 @@ class Step:
         self._network: Callable[..., object] = network
         self._loss: Callable[..., Outcome] = method.loss
         if device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
+            torch.backends.cudnn.benchmark = recipe.method.fixed_shapes
         if device.type == "cuda" if recipe.compile is None else recipe.compile:
             # Unless the user chose a folder, importing torchvision has put torch's own default here, in /tmp.
             if "/torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "/torchinductor_"):
                 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "inductor")
+            torch.compiler.reset()  # or a sweep would soon reach the limit on recompiling
             self._network, self._loss = (torch.compile(f, dynamic=False) for f in (network, method.loss))
 
     def __call__(self, batch: Batch, number: int, lr: float) -> None:

@@ -2,29 +2,33 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...models import Trunk, unit
-from ...pipelines.order import permute
+from ...pipelines.order import sample
 from ...pipelines.settings import require
 from ...shards import Dataset, NinefoldError, Progress
 from ...train import Ranks, Recipe
-from ..features import FeatureSettings, extract
+from ...train.recipe import Precision
+from .. import data
+from ..data.classes import common_labels
+from ..features import NOTHING_DECODED, Features, FeatureSettings, concatenated, everyones, extract, features
+from ..job import Job, Result
 
 log = logging.getLogger("ninefold")
 
-QUERIES_AT_ONCE, GALLERY_AT_ONCE = 1024, 32_768  # 128 MiB of similarities
+QUERIES_AT_ONCE, GALLERY_AT_ONCE = 1024, 16_384  # 64 MiB of similarities
 MONITOR_GALLERY = 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class KnnSettings(FeatureSettings):
+    precision: Precision = "fp32"  # so that every machine repeats a run's recorded score
     k: int = 200
     temperature: float = 0.07
     gallery: int = 0  # at most this many training images, a fixed random choice; 0 is all
@@ -34,59 +38,51 @@ class KnnSettings(FeatureSettings):
         require(self, "", {"k": (1, math.inf), "temperature": (1e-3, math.inf), "gallery": (0, math.inf)})
 
 
-def _best(scores: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    scores, columns = scores.topk(min(k, scores.shape[1]))
-    return scores, labels.expand(len(scores), -1).gather(1, columns)
+def _best(parts: Iterable[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
+    """Of (scores, labels) side by side."""
+    scores, labels = (torch.cat(columns, 1) for columns in zip(*parts, strict=True))
+    scores, places = scores.topk(min(k, scores.shape[1]))
+    return scores, labels.gather(1, places)
 
 
-def _merge(parts: list[tuple[Tensor, Tensor]], k: int) -> tuple[Tensor, Tensor]:
-    return _best(
-        torch.cat([scores for scores, _ in parts], 1), torch.cat([labels for _, labels in parts], 1), k
-    )
+class Nearest:
+    """Each query's k nearest among the gallery rows that have gone by. The rows themselves are not kept."""
 
+    def __init__(self, queries: Tensor, k: int, device: torch.device) -> None:
+        self.k, self.device, self.seen = k, device, 0
+        self.queries = [unit(block.to(device)) for block in queries.split(QUERIES_AT_ONCE)]
+        self.best = [(block[:, :0], block[:, :0].int()) for block in self.queries]
 
-def class_votes(
-    queries: Tensor,
-    gallery: Tensor,
-    labels: Tensor,
-    classes: int,
-    settings: KnnSettings,
-    ranks: Ranks,
-    skip: int = 0,
-) -> Tensor:
-    """(Q, classes): the weight of each class among a query's neighbours, after the nearest `skip`.
+    def add(self, rows: Tensor, labels: Tensor) -> None:
+        rows, labels, self.seen = (
+            unit(rows.to(self.device)),
+            labels.int().to(self.device),
+            self.seen + len(rows),
+        )
+        for number, block in enumerate(self.queries):
+            scores, places = (block @ rows.T).topk(min(self.k, len(rows)), sorted=False)
+            self.best[number] = _best([self.best[number], (scores, labels[places])], self.k)
 
-    Every rank has the same queries and its own part of the gallery.
-    """
-    device, k = ranks.device, settings.k + skip
-    queries = unit(queries.to(device))
-    best = queries[:, :0], labels.new_empty((len(queries), 0)).to(device)
-    for rows, names in zip(gallery.split(GALLERY_AT_ONCE), labels.split(GALLERY_AT_ONCE), strict=True):
-        best = _merge([best, _best(queries @ unit(rows.to(device)).T, names.to(device), k)], k)
-    scores, names = (x[:, skip:] for x in _merge(ranks.exchange((best[0].cpu(), best[1].cpu())), k))
-    weights = ((scores - scores[:, :1]) / settings.temperature).exp()
-    return torch.zeros(len(queries), classes).scatter_add_(1, names, weights)
-
-
-def common_labels(train: Dataset, val: Dataset) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
-    """Both sets' labels as dense numbers, matched by class name where both sets have names, and their count."""
-    ours, theirs = np.asarray(train.labels, np.int64), np.asarray(val.labels, np.int64)
-    for name, labels in ("validation", theirs), ("training", ours):
-        if not (labels >= 0).any():
-            raise NinefoldError(
-                f"The {name} data has no labels, which k-NN needs. Put each class in a folder of its own, or "
-                "pack it with `ninefold shards build --labels FILE`."
+    def votes(self, classes: int, temperature: float, ranks: Ranks, skip: int = 0) -> Iterator[Tensor]:
+        """By block, (Q, classes): each class's weight after the nearest `skip`, over all ranks' galleries."""
+        for scores, labels in self.best:
+            scores, labels = (
+                x[:, skip:] for x in _best(ranks.exchange((scores.cpu(), labels.cpu())), self.k)
             )
-    if train.classes and val.classes and train.classes != val.classes:
-        if not set(train.classes) & set(val.classes):
-            raise NinefoldError(
-                f"The training and validation data share no class: {train.classes[:3]} against {val.classes[:3]}."
-            )
-        number = {name: i for i, name in enumerate(dict.fromkeys([*train.classes, *val.classes]))}
-        theirs = np.array([*(number[name] for name in val.classes), -1])[theirs]
-    used = np.union1d(ours[ours >= 0], theirs[theirs >= 0])
-    ours, theirs = (np.where(labels >= 0, np.searchsorted(used, labels), -1) for labels in (ours, theirs))
-    return ours, theirs, len(used)
+            weights = ((scores - scores[:, :1]) / temperature).exp()
+            yield torch.zeros(len(scores), classes).scatter_add_(1, labels.long(), weights)
+
+
+def _chunks(parts: Iterable[Features]) -> Iterator[Features]:
+    """Batches, gathered into about GALLERY_AT_ONCE rows."""
+    held, rows = [], 0
+    for part in parts:
+        held.append(part)
+        if (rows := rows + len(part.ids)) >= GALLERY_AT_ONCE:
+            yield concatenated(held)
+            held, rows = [], 0
+    if rows:
+        yield concatenated(held)
 
 
 def knn(
@@ -104,39 +100,52 @@ def knn(
     When both sets are the same data, an image is not its own neighbour.
     """
     train_labels, val_labels, classes = common_labels(train, val)
+    if train_labels.ndim > 1:
+        raise NinefoldError("These images have several classes each. Use `svm` or `retrieval` for them.")
     same = train.fingerprint == val.fingerprint
     gallery_ids, val_ids = np.flatnonzero(train_labels >= 0), np.flatnonzero(val_labels >= 0)
-    if 0 < settings.gallery < len(gallery_ids):
-        gallery_ids = np.sort(gallery_ids[permute(np.arange(settings.gallery), len(gallery_ids), 0)])
+    gallery_ids = gallery_ids[sample(settings.gallery, len(gallery_ids))]
     val_ids = gallery_ids if same else val_ids
-    gallery = extract(trunk, train, settings, ranks, layer=layer, ids=gallery_ids, progress=progress)
-    mine = (
-        gallery if same else extract(trunk, val, settings, ranks, layer=layer, ids=val_ids, progress=progress)
-    )
-    parts = ranks.exchange(mine)
-    queries = torch.cat([part.values for part in parts])
-    truth = torch.from_numpy(val_labels[np.concatenate([part.ids for part in parts])])
-    gallery_size = sum(ranks.exchange(len(gallery.ids)))
-    if not len(queries) or gallery_size <= same:
-        raise NinefoldError(
-            "No labelled image could be decoded to score with. `ninefold shards verify` says why."
-        )
+    mine = extract(trunk, val, settings, ranks, layer=layer, ids=val_ids, progress=progress)
+    queries = everyones(mine, ranks)
 
-    labels, top1, top5 = torch.from_numpy(train_labels[gallery.ids]), 0, 0
-    for some, wanted in zip(queries.split(QUERIES_AT_ONCE), truth.split(QUERIES_AT_ONCE), strict=True):
-        weights, guesses = class_votes(
-            some, gallery.values, labels, classes, settings, ranks, int(same)
-        ).topk(min(5, classes))
+    nearest = Nearest(queries.values, settings.k + same, ranks.device)
+    if same:
+        slices = (slice(start, start + GALLERY_AT_ONCE) for start in range(0, len(mine.ids), GALLERY_AT_ONCE))
+        gallery: Iterable[Features] = (Features(mine.ids[rows], mine.values[rows]) for rows in slices)
+    else:
+        gallery = _chunks(
+            features(trunk, train, settings, ranks, layer=layer, ids=gallery_ids, progress=progress)
+        )
+    for part in gallery:
+        nearest.add(part.values, torch.from_numpy(train_labels[part.ids]))
+    if (gallery_size := sum(ranks.exchange(nearest.seen))) <= same:
+        raise NinefoldError(NOTHING_DECODED)
+
+    truth, top1, top5 = torch.from_numpy(val_labels[queries.ids]).split(QUERIES_AT_ONCE), 0, 0
+    for votes, wanted in zip(
+        nearest.votes(len(classes), settings.temperature, ranks, same), truth, strict=True
+    ):
+        weights, guesses = votes.topk(min(5, len(classes)))
         hits = (guesses == wanted[:, None]) & (weights > 0)
         top1, top5 = top1 + int(hits[:, 0].sum()), top5 + int(hits.sum())
     return {
-        "top1": 100 * top1 / len(queries),
-        "top5": 100 * top5 / len(queries),
+        "top1": 100 * top1 / len(queries.ids),
+        "top5": 100 * top5 / len(queries.ids),
         "train_samples": gallery_size,
-        "val_samples": len(queries),
+        "val_samples": len(queries.ids),
         "unlabelled": int((val_labels < 0).sum() + (0 if same else (train_labels < 0).sum())),
-        "bad": len(val_ids) - len(queries) + (0 if same else len(gallery_ids) - gallery_size),
+        "bad": len(val_ids) - len(queries.ids) + (0 if same else len(gallery_ids) - gallery_size),
     }
+
+
+def knn_task(job: Job) -> Result:
+    settings, layer = job.settings(KnnSettings), job.one_layer()
+    with job.ranks.together():
+        train = data.labelled(job, training=True).data
+        val = data.labelled(job, training=False).data
+    score = knn(job.model.trunk, train, val, settings, job.ranks, layer=layer, progress=job.progress)
+    return {"metric": "top1", "layer": layer, "size": settings.size or job.model.trunk.size} | score
 
 
 def knn_monitor(

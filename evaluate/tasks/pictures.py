@@ -1,80 +1,63 @@
 """Pictures of what a run has learnt."""
 
-from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
+from ...models.frozen import frozen
 from ...models.vit import Vit
-from ...pipelines import EvalView, Loader, make_loader
+from ...pipelines import EvalView
 from ...pipelines.order import permute
 from ...pipelines.plan import Ints
-from ...pipelines.preview import caption_font, picture
-from ...shards import Dataset, NinefoldError
-from ...train import Method, Recipe
+from ...shards import NinefoldError
+from ...shards.figures import save_photo
 from ...train.methods.counting import Counter
-from ..features import FeatureSettings
-
-SHOWN, CELL = 8, 144  # images in a row, and their side
-Row = list[tuple[Image.Image, str]]  # each image and its caption
-
-
-def _sheet(rows: dict[str, Row]) -> Image.Image:
-    sheet = Image.new("RGB", (SHOWN * (CELL + 4) + 4, len(rows) * (CELL + 44)), "white")
-    draw, font = ImageDraw.Draw(sheet), caption_font(13)
-    for number, (title, row) in enumerate(rows.items()):
-        draw.text((4, top := number * (CELL + 44) + 2), title, "black", font)
-        for column, (image, caption) in enumerate(row):
-            sheet.paste(image, (left := 4 + column * (CELL + 4), top + 20))
-            draw.text((left, top + 22 + CELL), caption, "#444444", font)
-    return sheet
+from .. import data
+from ..features import FeatureSettings, everyones, joined, outputs
+from ..job import Job, Result
+from ..sheets import CELL, SHOWN, Row, photos, sheet
+from .pretext import own_run
 
 
-def _loader(data: Dataset, side: int, settings: FeatureSettings) -> Loader:
-    return make_loader(
-        data, EvalView(side), settings.batch_size, device=settings.device, **asdict(settings.loader)
-    )
+def _saved(rows: dict[str, Row], job: Job) -> Result:
+    save_photo(sheet(rows), job.out or Path("picture.png"))
+    return {"metric": None}
 
 
-def _photos(data: Dataset, ids: Ints, settings: FeatureSettings) -> list[Image.Image]:
-    with _loader(data, CELL, settings) as loader:
-        return [
-            picture(view) for batch in loader.load([(ids.copy(), 0)]) for view in batch.views["image"].cpu()
-        ]
-
-
-@torch.no_grad()
-def counts(recipe: Recipe, method: Method, data: Dataset, settings: FeatureSettings) -> Image.Image:
+def counts(job: Job) -> Result:
     """The images in which a Counting run counts most, and those in which it counts least."""
-    if not isinstance(counter := method.network, Counter):
-        raise NinefoldError(f"This is a {recipe.method.name} run, and counts need a counting one.")
-    lengths = np.full(len(data), np.nan)
-    with _loader(data, recipe.views.size // 2, settings) as halves:
-        for batch in halves.epoch(0):
-            found = counter.head(counter.trunk(batch.views["image"], pool=counter.pool))
-            lengths[batch.ids[batch.valid].cpu().numpy()] = found.norm(dim=1)[batch.valid].cpu().numpy()
-    ranked = np.argsort(lengths)[: np.isfinite(lengths).sum()]
+    trained, val, settings = own_run(job)
+    if not isinstance(counter := trained.method.network, Counter):
+        raise NinefoldError(f"This is a {trained.recipe.method.name} run, and counts need a counting one.")
+    rows = outputs(
+        lambda batch: counter.head(counter.trunk(batch.views["image"], pool=counter.pool)).float().norm(dim=1),
+        val, EvalView(trained.recipe.views.size // 2), settings, job.ranks, progress=job.progress,
+    )  # fmt: skip
+    found = everyones(joined(rows, len(val)), job.ranks)
+    ranked = found.values.argsort().numpy()
 
-    def row(ids: Ints) -> Row:
-        return list(
-            zip(_photos(data, ids, settings), (f"{length:.2f}" for length in lengths[ids]), strict=True)
-        )
+    def row(places: Ints) -> Row:
+        images = photos(val, EvalView(CELL), found.ids[places])
+        return [(image, f"{found.values[place]:.2f}") for image, place in zip(images, places, strict=True)]
 
-    return _sheet({"Highest counts": row(ranked[::-1][:SHOWN]), "Lowest counts": row(ranked[:SHOWN])})
+    return _saved({"Highest counts": row(ranked[::-1][:SHOWN]), "Lowest counts": row(ranked[:SHOWN])}, job)
 
 
-@torch.no_grad()
-def attention(recipe: Recipe, method: Method, data: Dataset, settings: FeatureSettings) -> Image.Image:
+def attention(job: Job) -> Result:
     """Some images, and the same lit by how much the last block's class token attends to each patch."""
-    if not isinstance(method.trunk, Vit):
-        raise NinefoldError(f"This run's trunk is {recipe.model.trunk}, and attention needs a deit-* one.")
-    good = np.flatnonzero(data.widths)
+    if not isinstance(trunk := job.model.trunk, Vit):
+        raise NinefoldError(f"This trunk is {job.model.name}, and attention needs a deit-* one.")
+    settings, val = job.settings(FeatureSettings), data.labelled(job, training=False).data
+    good, network = np.flatnonzero(val.widths), frozen(trunk, job.ranks.device)
     ids = good[permute(np.arange(min(SHOWN, len(good))), len(good), 0)]
-    with _loader(data, recipe.views.size, settings) as loader:
-        (batch,) = loader.load([(ids, 0)])
-    photos, lit = _photos(data, ids, settings), []
-    for photo, weights in zip(photos, method.trunk.attention(batch.views["image"]).cpu(), strict=True):
-        light = Image.fromarray((255 * weights / weights.max()).byte().numpy()).resize(photo.size)
-        lit.append((Image.composite(photo, Image.new("RGB", photo.size), light), ""))
-    return _sheet({"Images": [(photo, "") for photo in photos], "Attention": lit})
+    view = EvalView(settings.size or trunk.size)
+    rows = outputs(
+        lambda batch: network.attention(batch.views["image"]), val, view, settings, job.ranks, ids=ids
+    )
+    found = everyones(joined(rows, len(ids)), job.ranks)
+    images, lit = photos(val, EvalView(CELL), found.ids), []
+    for image, weights in zip(images, found.values, strict=True):
+        light = Image.fromarray((255 * weights / weights.max()).byte().numpy()).resize(image.size)
+        lit.append((Image.composite(image, Image.new("RGB", image.size), light), ""))
+    return _saved({"Images": [(image, "") for image in images], "Attention": lit}, job)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ...pipelines import make_loader
 from ...shards import Dataset, NinefoldError, Progress
@@ -14,15 +13,18 @@ from ...train import Recipe, checkpoints
 from ...train.config import recipe_from
 from ...train.methods import Context, Method
 from ...train.weights import new_trunk
+from .. import data
+from ..data.classes import numbered_as
 from ..features import FeatureSettings
+from ..fitting import TransferSettings
+from ..job import Job, Result
 
 
 @dataclass(frozen=True)
 class Trained:
     recipe: Recipe
     method: Method  # its whole network, heads included, in evaluation mode
-    classes: int
-    class_names: list[str]  # of a method that uses labels, if they have names
+    names: list[str]  # of its classes, or else their numbers
 
 
 def load_method(run: Path, device: torch.device) -> Trained:
@@ -34,15 +36,7 @@ def load_method(run: Path, device: torch.device) -> Trained:
     method = recipe.method.build(Context(trunk, recipe.views, 2, labels, state["classes"], recipe.seed))
     method.network.load_state_dict(state["network"])
     method.network.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
-    return Trained(recipe, method, state["classes"], state["class_names"])
-
-
-def _labels_as_trained(trained: Trained, val: Dataset) -> NDArray[np.int64]:
-    """Matched by name where both have names. A class that the run does not know is no label."""
-    if trained.class_names and val.classes:
-        numbers = {name: number for number, name in enumerate(trained.class_names)}
-        return np.array([*(numbers.get(name, -1) for name in val.classes), -1])[val.labels]
-    return np.where(val.labels < trained.classes, val.labels, -1).astype(np.int64)
+    return Trained(recipe, method, state["class_names"] or list(map(str, range(state["classes"]))))
 
 
 @torch.no_grad()
@@ -56,7 +50,7 @@ def pretext(
     """`accuracy` and `chance`, in per cent, over one epoch."""
     right = total = 0.0
     size, views = min(settings.batch_size, len(val)), trained.recipe.views.held_out()
-    labels = torch.from_numpy(_labels_as_trained(trained, val)).to(device)
+    labels = torch.from_numpy(numbered_as(trained.names, val)).to(device)
     with make_loader(val, views, size, device=device, **asdict(settings.loader)) as loader:
         draws = 2 if views.training else 1  # random views come twice, for a method that must match them
         wanted = (
@@ -78,3 +72,22 @@ def pretext(
         "chance": 100 * trained.method.chance(size),
         "val_samples": int(total),
     }
+
+
+def own_run(job: Job) -> tuple[Trained, Dataset, FeatureSettings]:
+    """What a task on a run's own heads starts from."""
+    trained, settings = (
+        load_method(Path(job.model.source).expanduser(), job.ranks.device),
+        job.settings(FeatureSettings),
+    )
+    return trained, data.labelled(job, training=False).data, settings
+
+
+def pretext_task(job: Job) -> Result:
+    trained, val, settings = own_run(job)
+    if isinstance(trained.recipe.method, TransferSettings):
+        raise NinefoldError(
+            "This run is a transfer task's, and has no pretext. `classify` scores its classifier."
+        )
+    score = pretext(trained, val, settings, job.ranks.device, job.progress)
+    return {"metric": "accuracy", "method": trained.recipe.method.name} | score

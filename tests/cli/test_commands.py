@@ -132,7 +132,7 @@ def test_a_sweep_resumes_widens_and_outlives_a_point_that_diverges(run, toy, tmp
         ("preview pirl --data DATA --out sheet.txt", ".png"),
         ("evaluate nn random:small --train DATA --val DATA", "knn"),
         ("evaluate knn random:small --train DATA --val DATA --set kk=3", "Did you mean 'k'"),
-        ("export random:small --out w.safetensors", ".pt"),
+        ("export random:small --format torchvision --out w.safetensors", ".pt"),
         ("embed random:small --data DATA --out f.csv", ".npz"),
         ("export random:small --format gguf --out w", "torchvision"),
         ("sweep pirl --data DATA --out s --set seed=1", "Nothing varies"),

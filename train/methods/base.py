@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...models import Trunk
 from ...pipelines import Batch, Loader, Views
+from ...shards import NinefoldError
 from ..ranks import Ranks
 
 
@@ -32,6 +33,7 @@ class MethodSettings(ABC):
 
     views: ClassVar[type[Views]]  # its `[views]` table
     labelled: ClassVar[bool] = False  # whether labels change what is learnt
+    fixed_shapes: ClassVar[bool] = True  # whether every batch has the same, so that tuning for them pays
 
     name: str = ""
 
@@ -72,16 +74,21 @@ class Method(ABC):
     def remember(self, ids: Tensor, embeddings: Tensor, counted: Tensor) -> None:  # noqa: B027
         """Called after each step with the whole global batch's embeddings, the same on every rank."""
 
-    @abstractmethod
     def chance(self, batch_size: int) -> float:
         """Of a right answer by guessing."""
+        raise NinefoldError("This run's method has no task that is right or wrong.")
+
+    def classify(self, images: Tensor) -> dict[str, Tensor]:
+        """(B, 3, H, W) -> logits (B, classes), by the layer that each head reads."""
+        raise NinefoldError(
+            "This run has no classifier. Train one with `ninefold evaluate linear` or `finetune`, and --out."
+        )
 
     def held_out(self, batch: Batch, twin: Batch) -> tuple[Tensor, Tensor]:
         """`correct` and `counted` on images that were not trained on. `twin` is other views of the same."""
         outcome = self.loss(self.network(batch.views), batch, batch.ids.new_zeros(()))
-        return torch.zeros_like(
-            outcome.losses
-        ) if outcome.correct is None else outcome.correct, outcome.counted
+        correct = torch.zeros_like(outcome.losses) if outcome.correct is None else outcome.correct
+        return correct, outcome.counted
 
 
 class Classifier(Method):
@@ -111,10 +118,14 @@ class Classifier(Method):
 class Headed(nn.Module):
     """The trunk and one head, on one view: (B, 3, H, W) -> (B, K), or (B, V, 3, H, W) -> (B, V, K)."""
 
-    def __init__(self, trunk: Trunk, head: nn.Module, view: str, pool: int = 1) -> None:
+    def __init__(
+        self, trunk: Trunk, head: nn.Module, view: str, pool: int = 1, layer: str | None = None
+    ) -> None:
         super().__init__()
-        self.trunk, self.head, self.view, self.pool = trunk, head, view, pool
+        self.trunk, self.head, self.view, self.pool, self.layer = trunk, head, view, pool, layer
 
     def forward(self, views: dict[str, Tensor]) -> Tensor:
         images = views[self.view]
-        return self.head(self.trunk(images.flatten(0, -4), pool=self.pool).unflatten(0, images.shape[:-3]))
+        return self.head(
+            self.trunk(images.flatten(0, -4), self.layer, self.pool).unflatten(0, images.shape[:-3])
+        )

@@ -122,6 +122,9 @@ class JigsawVit(Method):
     def chance(self, batch_size: int) -> float:
         return 1 / self.classes
 
+    def classify(self, images: Tensor) -> dict[str, Tensor]:
+        return {self.trunk.layers[-1]: self.network({"image": images}).classes}
+
     def held_out(self, batch: Batch, twin: Batch) -> tuple[Tensor, Tensor]:
         right = self.network(batch.views).classes.argmax(1) == batch.labels
         return right.float(), batch.valid & (batch.labels >= 0)

@@ -24,3 +24,6 @@ class SupervisedSettings(MethodSettings):
 class Supervised(Classifier):
     def answers(self, batch: Batch) -> Tensor:
         return batch.labels
+
+    def classify(self, images: Tensor) -> dict[str, Tensor]:
+        return {self.trunk.layers[-1]: self.network({"crop0": images})}

@@ -1,0 +1,181 @@
+"""What the tasks that train share: a paper's protocol becomes a recipe, which the one loop runs."""
+
+import logging
+import math
+import shutil
+import signal
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..models import Trunk
+from ..pipelines import Loader
+from ..pipelines.plan import Ints
+from ..shards import NinefoldError
+from ..shards.machine import cache_dir
+from ..shards.names import digest_of
+from ..train import Method, MethodSettings, Recipe
+from ..train.config import flatten, recipe_from, settings_from
+from ..train.loop import fit
+from ..train.recipe import FREE_ON_RESUME
+from ..train.run import Metrics
+from .features import FeatureSettings
+from .job import Job
+
+log = logging.getLogger("ninefold")
+QUIET_SECONDS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferSettings(MethodSettings):
+    """Its fields are set without the `method.` before them."""
+
+    weights: str = ""  # a digest of what the run starts from, so that it never resumes on other weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Length:
+    steps: int = 0
+
+
+class Stopped(NinefoldError):
+    def __init__(self, number: int) -> None:
+        super().__init__(
+            f"Stopped by {signal.Signals(number).name}, with a checkpoint. The same command resumes."
+        )
+        self.exit_status = 130 if number == signal.SIGINT else 75
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].strip()
+
+
+def chosen(job: Job, kind: type[TransferSettings], **defaults: Any) -> Any:
+    """The task's own settings, for a protocol that depends on them."""
+    own = {field.name for field in fields(kind)}
+    given = (text.strip().removeprefix("method.") for text in job.overrides)
+    return settings_from(kind, defaults, [text for text in given if _key(text) in own])
+
+
+def at_least_a_batch(samples: int, job: Job) -> Ints:
+    """Every id. With too few for batch norm, each several times."""
+    return np.arange(samples).repeat(-(-2 * job.ranks.size // samples))
+
+
+def recipe_for(job: Job, own: TransferSettings, samples: int, protocol: dict[str, Any]) -> Recipe:
+    """`protocol` has `epochs` or `steps`, and `drops` and `warmup` in the same unit.
+
+    These keep their places in a schedule that the user shortens, and the batch shrinks to fit small data.
+    """
+    values = dict(protocol)
+    drops, warmup, steps = values.pop("drops", ()), values.pop("warmup", 0), values.pop("steps", 0)
+    length, ranks = steps or values["epochs"], job.ranks.size
+    values["batch_size"] = max(min(values["batch_size"], samples) // ranks, 2) * ranks
+    values |= {f"method.{key}": value for key, value in flatten(own).items()}
+    values |= {
+        "method.weights": "+".join(model.digest for model in job.models),
+        "model.trunk": job.model.name,
+    }
+    values |= {"compile": False, "snapshot_every": 0, "checkpoints_kept": 1}
+
+    overrides = []
+    for text in (text.strip() for text in job.overrides):
+        if _key(text) == "steps":
+            if (steps := settings_from(_Length, {}, [text]).steps) < 1:
+                raise NinefoldError(f"steps is {steps}, but must be at least 1.")
+        elif _key(text).startswith("model.") or _key(text).removeprefix("method.") in (
+            "name",
+            "weights",
+            "samples",
+        ):
+            raise NinefoldError(f"{_key(text)} cannot be set here: the task and MODEL decide it.")
+        elif f"method.{_key(text).removeprefix('method.')}" not in values:
+            overrides.append(f"views.{text}" if _key(text) == "size" else text)
+            steps = 0 if _key(text) == "epochs" else steps
+    draft = recipe_from(values, overrides)
+    epochs = steps / max(samples // draft.batch_size, 1) if steps else draft.epochs
+    values |= {"epochs": math.ceil(epochs), "optimizer.decay_epochs": epochs} | (
+        {"max_steps": steps} if steps else {}
+    )
+    values["optimizer.drops"] = [drop / length * epochs for drop in drops]
+    values["optimizer.warmup_epochs"] = warmup / length * epochs
+    return recipe_from(values, [text for text in overrides if not (steps and _key(text) == "epochs")])
+
+
+def scoring(recipe: Recipe) -> FeatureSettings:
+    return FeatureSettings(
+        size=recipe.views.size,
+        batch_size=recipe.micro_batch,
+        precision=recipe.precision,
+        loader=recipe.loader,
+    )
+
+
+def train(job: Job, recipe: Recipe, loader: Loader, initialise: Callable[[Any], None] | None = None) -> Any:
+    """The trained method, in evaluation mode. Without `job.out`, the run is in the cache until it is done."""
+    learnt = [pair for pair in flatten(recipe).items() if not pair[0].startswith(FREE_ON_RESUME)]
+    name = digest_of([learnt, loader.dataset.fingerprint, zlib.crc32(loader.dataset.labels.tobytes())])
+    folder, said = job.out or cache_dir() / "runs" / name, time.monotonic()
+
+    def start(method: Method) -> None:
+        method.trunk.load_state_dict(job.model.trunk.state_dict())
+        if initialise:
+            initialise(method)
+
+    def say(metrics: Metrics) -> None:
+        nonlocal said
+        if time.monotonic() - said > QUIET_SECONDS:
+            log.info(
+                "step %s  loss %.3f  %.0f images/s",
+                f"{metrics['step']:,}",
+                metrics["loss"],
+                metrics["images_per_second"],
+            )
+            said = time.monotonic()
+
+    result = fit(recipe, loader, folder, job.ranks, initialise=start, loggers=[say], progress=job.progress)
+    if result.signal:
+        raise Stopped(result.signal)
+    job.ranks.copy_from_first(list(result.method.network.buffers()))  # running statistics differ by rank
+    if job.ranks.first and not job.out:
+        job.leftovers.callback(shutil.rmtree, folder, ignore_errors=True)
+    result.method.network.eval()
+    return result.method
+
+
+def first_layers(trunk: Trunk, count: int, last: str) -> str | None:
+    """The last of the trunk's first `count` layers."""
+    if not 0 <= count <= (depth := trunk.layers.index(last) + 1):
+        raise NinefoldError(f"freeze is {count}, but the trunk has {depth} layers up to {last}.")
+    return trunk.layers[count - 1] if count else None
+
+
+def freeze(trunk: Trunk, through: str | None, last: str, norms: bool = False, grid: bool = False) -> int:
+    """Leaves to train only the weights after the layer `through` that the layer `last` depends on.
+
+    Frozen batch norm keeps its statistics too, and `norms` freezes all of it. Returns the channels of `last`.
+    """
+    weights, blank = list(trunk.eval().parameters()), torch.zeros(1, 3, trunk.size, trunk.size)
+
+    def behind(output: Tensor) -> set[int]:
+        gradients = torch.autograd.grad(output.sum(), weights, allow_unused=True)
+        return {
+            id(weight) for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None
+        }
+
+    compute = trunk.grid if grid else trunk
+    trained = behind(output := compute(blank, last)) - (behind(compute(blank, through)) if through else set())
+    for weight in weights:
+        weight.requires_grad_(id(weight) in trained)
+    for module in trunk.train().modules():
+        if isinstance(module, nn.BatchNorm2d) and (
+            norms or not any(w.requires_grad for w in module.parameters())
+        ):
+            module.eval().requires_grad_(False)
+    return output.shape[1]

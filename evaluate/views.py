@@ -1,0 +1,56 @@
+"""The views that only transfer tasks use. Each gives `"image"` (B, 3, size, size)."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from ..pipelines import EvalView, Views, plan
+from ..pipelines.draws import Draws
+from ..pipelines.plan import Floats, Ints, Plan, ViewPlan
+from ..pipelines.settings import require
+from ..pipelines.views.base import require_scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainCrop(Views):
+    """A random crop, perhaps flipped, with its colours untouched."""
+
+    zoom: bool = True  # a random resized crop; off, one of the evaluation view's size at a random place
+    scale: tuple[float, float] = (0.08, 1.0)
+    flip: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "views.", {"flip": (0, 1)})
+        require_scale("scale", self.scale)
+
+    def held_out(self) -> Views:
+        return EvalView(self.size)
+
+    def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan:
+        if self.zoom:
+            boxes = plan.random_boxes(draws, widths, heights, self.scale)
+        else:
+            boxes = plan.square_boxes(draws, widths, heights, 224 / 256, central=False)
+        zeros = np.zeros(len(widths), np.int64)
+        whole = plan.place(self.size, self.size, zeros, zeros, flips=draws.coin("flip", self.flip))
+        return Plan({"image": ViewPlan(self.size, boxes, self.size, whole)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Squashed(Views):
+    """The whole image, or one box of it, resized to a square with nothing cut off."""
+
+    training: ClassVar[bool] = False
+
+    boxes: Floats | None = field(default=None, compare=False)  # (N, 4), by id
+
+    def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan:
+        zeros = np.zeros(len(widths), np.int64)
+        boxes = np.stack([zeros, zeros, widths, heights], 1).astype(np.float64)
+        if self.boxes is not None:
+            corners = self.boxes[draws.ids, :2].clip(0, boxes[:, 2:] - 1)
+            boxes = np.hstack([corners, self.boxes[draws.ids, 2:].clip(corners + 1, boxes[:, 2:])])
+        whole = plan.place(self.size, self.size, zeros, zeros)
+        return Plan({"image": ViewPlan(self.size, boxes, self.size, whole, detail=4)})

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from difflib import get_close_matches
@@ -56,8 +57,9 @@ def _import_miniworld() -> None:
         pyglet.options["headless"] = sys.platform == "linux"
         pyglet.options["debug_gl"] = False  # or every call is followed by a check for errors
     try:
-        import_module("pyglet.window")  # makes a context
-        import_module("pyglet.font")
+        with warnings.catch_warnings(action="ignore"):  # a missing driver warns before it fails
+            import_module("pyglet.window")  # makes a context
+            import_module("pyglet.font")
     except Exception as error:  # the kind depends on which library or driver is missing
         raise NinefoldError(
             f"MiniWorld could not start OpenGL ({error}). On Debian or Ubuntu: apt-get install {GL_PACKAGES}"
@@ -115,7 +117,9 @@ class Frames(gym.ObservationWrapper):
             )
         self.key = key or next(iter(images))
         if self.key not in images or (len(images) > 1 and not key):
-            raise NinefoldError(f"Choose one of {name}'s images with --set key=NAME: {', '.join(images)}.")
+            raise NinefoldError(
+                f"Choose one of {name}'s images with --set key=NAME: {', '.join(sorted(images))}."
+            )
         image = images[self.key]
         self.low, self.span = float(image.low.min()), float(image.high.max()) - float(image.low.min())
         self.observation_space = spaces.Box(0, 1, _channels_first(image.low).shape, np.float32)

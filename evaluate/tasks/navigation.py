@@ -87,7 +87,10 @@ class Encoder:
         self.trunk, self.layer, self.settings, self.device = trunk, layer, settings, device
         self.bf16 = dtype_for(settings.precision, device) == torch.bfloat16
         self.mean, self.std = torch.tensor([MEAN, STD], device=device)[..., None, None]
-        width = self._grid(torch.zeros(1, 3, settings.size, settings.size, device=device)).shape[1]
+        try:
+            width = self._grid(torch.zeros(1, 3, settings.size, settings.size, device=device)).shape[1]
+        except RuntimeError as error:
+            raise NinefoldError(f"size is {settings.size}, at which the trunk fails: {error}") from error
         weight = torch.randn(settings.channels, width, 1, 1, generator=torch.Generator().manual_seed(seed))
         self.weight = weight.to(device) / math.sqrt(width)
 

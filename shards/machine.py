@@ -1,5 +1,6 @@
 """What this process may use of the machine: a folder for caches, and cores."""
 
+import ctypes
 import math
 import os
 import re
@@ -44,6 +45,13 @@ def _make_writable(folder: Path, mode: int = 0o777) -> bool:
     except OSError:
         return False
     return os.access(folder, os.W_OK | os.X_OK)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks. Otherwise each of a CPU step's tensors is made of fresh pages, which is slow."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-4, 0)  # M_MMAP_MAX
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def usable_cores() -> int:

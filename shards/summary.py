@@ -7,7 +7,7 @@ import numpy as np
 
 from .dataset import Dataset
 from .errors import BadImage
-from .images import Kind, open_rgb
+from .images import Kind, open_rgb, reduction
 from .names import printable
 from .work import Progress, Tally, in_order
 
@@ -100,7 +100,7 @@ def thumbnail(dataset: Dataset, i: int, side: int = 128) -> "Image | None":
     """None for an image that only decoding shows to be bad."""
     longer = max(dataset.widths[i], dataset.heights[i])
     try:
-        image = open_rgb(dataset.read([i])[0], next(r for r in (8, 4, 2, 1) if r == 1 or longer >= r * side))
+        image = open_rgb(dataset.read([i])[0], int(reduction(longer / side)))
     except BadImage:
         return None
     image.thumbnail((side, side))

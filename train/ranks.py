@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..pipelines import pick_device
 from ..shards import NinefoldError
-from ..shards.machine import usable_cores
+from ..shards.machine import keep_freed_memory, usable_cores
 
 T = TypeVar("T")
 log = logging.getLogger("ninefold")
@@ -179,6 +179,8 @@ def join(device_name: str = "auto", timeout: float = 600) -> Iterator[Ranks]:
     device = pick_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
     if size == 1:
         _warn_of_busy_cores(device)
         yield Ranks(device)

@@ -201,7 +201,7 @@ def _scenes(size: Size) -> Iterator[Row]:
         ours("evaluate normals", nyu, note="one epoch"),
     )  # fmt: skip
     frames = 16 * count
-    brief = " --set ".join(["", f"frames={frames}", "rollout=64", "seeds=1", "random_episodes=1", "size=48"])
+    brief = " --set ".join(["", f"frames={frames}", "rollout=64", "seeds=1", "random_episodes=2", "size=48"])
     yield from _beside(
         f"pass {frames} frames through the `small` trunk", f"passes('small', 48, {frames}, False, 8)", size,
         ours("evaluate navigation", f"{{f.run}} {brief}", on=f"{frames} frames", needs=("miniworld",)),

@@ -109,7 +109,7 @@ def _layouts(setup: Setup) -> dict[str, Layout]:
         "commands": Layout(
             "Commands",
             "All cores. Each is a whole process, start-up included, on files in the page cache, and stands above "
-            "its floor. A quick one is repeated and gives its median; the others run once.",
+            "its floor, which collects no garbage. A quick one is repeated and gives its median; the others run once.",
             ("seconds", "cpu_seconds"),
             "seconds",
             (),

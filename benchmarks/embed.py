@@ -8,7 +8,7 @@ from torchvision import transforms as T
 from ninefold.evaluate import FeatureSettings, extract
 from ninefold.pipelines.plan import MEAN, STD
 from ninefold.shards import open_dataset
-from ninefold.train import Ranks, load_model
+from ninefold.train import load_model
 from ninefold.train.config import settings_from
 from ninefold.train.step import dtype_for
 
@@ -20,7 +20,7 @@ MODEL, IMAGES = "random:resnet18", 256
 
 def ours(setup: Setup, overrides: tuple[str, ...] = ()) -> Work:
     trunk, dataset = load_model(MODEL).trunk, open_dataset(corpus.packed(setup, IMAGES))
-    settings, ranks = settings_from(FeatureSettings, {}, overrides), Ranks(setup.device)
+    settings, ranks = settings_from(FeatureSettings, {}, overrides), setup.ranks()
     detail = str(dtype_for(settings.precision, setup.device)).removeprefix("torch.")
     return Work(lambda: extract(trunk, dataset, settings, ranks).values, len(dataset), detail=detail)
 

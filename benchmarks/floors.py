@@ -32,10 +32,14 @@ def decode(*folders: str) -> None:
 
 def passes(trunk: str, side: int, images: int, backward: bool = False, batch_size: int = 64) -> None:
     """On a resident batch, channels last, and in bfloat16 where the CPU has it."""
+    import ctypes
+
     import torch
 
     from ninefold.models import TRUNKS
 
+    for option in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD: no tensor takes fresh pages
+        ctypes.CDLL(None).mallopt(*option)
     network = TRUNKS[trunk]().to(memory_format=torch.channels_last).train(backward)  # type: ignore[call-overload]
     batch = torch.randn(batch_size, side, side, 3).movedim(-1, 1)
     for done in range(0, images, batch_size):

@@ -13,7 +13,6 @@ from ninefold.pipelines import Loader
 from ninefold.shards import open_dataset
 from ninefold.train.config import load_recipe
 from ninefold.train.meter import Stopwatch
-from ninefold.train.ranks import Ranks
 from ninefold.train.recipe import Recipe
 from ninefold.train.setup import build_loader, build_step
 from ninefold.train.step import Step, dtype_for
@@ -54,7 +53,7 @@ def recipe_for(setup: Setup, name: str = "", overrides: tuple[str, ...] = ()) ->
 
 
 def ours(setup: Setup, recipe: Recipe) -> tuple[Loader, Step]:
-    ranks = Ranks(setup.device)
+    ranks = setup.ranks()
     loader = build_loader(recipe, open_dataset(setup.shards), ranks)
     step = build_step(recipe, loader, ranks, samples=setup.bank_rows)
     step.method.prepare(loader, ranks, recipe.micro_batch, pretrained=False)
@@ -99,7 +98,7 @@ def behind(setup: Setup, source: Source | None = None) -> Work:
 
 def supervised(setup: Setup) -> Work:
     """The same trunk, precision, layout, optimiser and compiler as our step, on about as many pixels."""
-    recipe, device = recipe_for(setup), setup.device
+    recipe, device = recipe_for(setup), setup.ranks().device
     torch.backends.cudnn.benchmark = True
     trunk, dtype = TRUNKS[recipe.model.trunk](), dtype_for(recipe.precision, device)
     network = nn.Sequential(trunk, nn.Linear(trunk.width, CLASSES))

@@ -1,6 +1,7 @@
 """What every contender is given, what it must make, and what it hands back to be timed."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ninefold.pipelines import PirlViews
 from ninefold.shards.machine import usable_cores
+from ninefold.train import Ranks, join
 from ninefold.train.meter import Stopwatch
 
 VIEWS = PirlViews(photometric=0)  # the group is left out because only Pillow has it
@@ -49,6 +51,11 @@ class Setup:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def ranks(self) -> Ranks:
+        """Of this process alone. On a CPU, joining also sets the allocator up as every command has it."""
+        with nullcontext(Ranks(self.device)) if self.on_gpu else join("cpu") as ranks:
+            return ranks
 
 
 @dataclass(frozen=True)

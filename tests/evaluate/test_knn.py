@@ -32,21 +32,13 @@ def tinted(folder, classes, extra=()):
 
 
 def test_votes_in_chunks_are_those_of_one_full_sort_in_float64(monkeypatch):
-    monkeypatch.setattr(module, "GALLERY_AT_ONCE", 7)
+    monkeypatch.setattr(module, "QUERIES_AT_ONCE", 7)
     rng = np.random.default_rng(0)
-    queries, gallery, labels = (
-        rng.normal(size=(20, 6)),
-        rng.normal(size=(100, 6)) * rng.uniform(1, 9, (100, 1)),
-        rng.integers(0, 4, 100),
-    )
-    votes = module.class_votes(
-        torch.tensor(queries).float(),
-        torch.tensor(gallery).float(),
-        torch.tensor(labels),
-        4,
-        KnnSettings(k=12),
-        ONE,
-    )
+    queries, gallery = rng.normal(size=(20, 6)), rng.normal(size=(100, 6)) * rng.uniform(1, 9, (100, 1))
+    labels, nearest = rng.integers(0, 4, 100), module.Nearest(torch.tensor(queries).float(), 12, CPU)
+    for rows in np.array_split(np.arange(100), 11):
+        nearest.add(torch.tensor(gallery[rows]).float(), torch.tensor(labels[rows]))
+    votes = torch.cat(list(nearest.votes(4, 0.07, ONE)))
     for query, ours in zip(queries, votes.numpy(), strict=True):
         cosines = gallery @ query / np.linalg.norm(gallery, axis=1) / np.linalg.norm(query)
         nearest = np.argsort(-cosines)[:12]
@@ -101,3 +93,13 @@ def test_features_have_a_row_for_each_key_and_none_borrowed(tmp_path):
     )
     with pytest.raises(NinefoldError, match="conv1, conv2"):
         extract(trunk, dataset, FeatureSettings(), ONE, layer="res5")
+
+
+def test_the_gallery_goes_by_in_chunks(toy, tmp_path, monkeypatch):
+    val, add, sizes = tinted(tmp_path, range(4)), module.Nearest.add, []
+    whole = score(toy, val, k=30, temperature=9)
+    monkeypatch.setattr(module, "GALLERY_AT_ONCE", 10)
+    monkeypatch.setattr(
+        module.Nearest, "add", lambda self, *part: sizes.append(len(part[0])) or add(self, *part)
+    )
+    assert score(toy, val, k=30, temperature=9, batch_size=5) == whole and sizes == [10, 10, 10, 10, 8]

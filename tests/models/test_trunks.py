@@ -1,8 +1,12 @@
 import pytest
 import torch
 import torchvision
+from support import CPU, need
 
-from ninefold.models import TRUNKS
+from ninefold.models import TRUNKS, make_trunk
+from ninefold.models import trunk as trunk_module
+from ninefold.models.frozen import frozen
+from ninefold.pipelines import plan
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
@@ -55,3 +59,32 @@ def test_an_untrained_alexnet_tells_images_apart_in_bfloat16():
     exact = trunk(images, pool=3)
     with torch.autocast("cpu", torch.bfloat16):
         assert (trunk(images, pool=3) - exact).std() < exact.std(0).mean() / 10
+
+
+@pytest.mark.parametrize(
+    "name", ["small", "resnet18", "alexnet-vissl", "timm:resnet10t", "timm:test_efficientnet"]
+)
+def test_a_frozen_trunk_gives_every_layer_as_it_was(name):
+    need("timm")
+    trunk, images = make_trunk(name), torch.randn(4, 3, 96, 96)
+    for _ in range(20):  # batch norm that is far from doing nothing
+        trunk.requires_grad_(False)(2 * images + 1)
+    fast = frozen(trunk, CPU)
+    maps = list(fast.maps(images))
+    assert trunk.training and len(maps) == len(trunk.layers)
+    torch.testing.assert_close(maps, list(trunk.eval().maps(images)), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(fast(images), fast(images, trunk.layers[-1]))
+
+
+def test_pretrained_weights_get_their_own_normalisation(monkeypatch):
+    need("timm")
+    import timm
+
+    assert (trunk_module.MEAN, trunk_module.STD) == (plan.MEAN, plan.STD)
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, _, **options: create(name, False, **options))
+    trunk, pixels = make_trunk("timm:test_vit", pretrained=True).eval(), torch.rand(1, 3, 160, 160)
+    ours = torchvision.transforms.Normalize(plan.MEAN, plan.STD)(pixels)
+    torch.testing.assert_close(trunk(ours), trunk.model(2 * pixels - 1), atol=1e-4, rtol=0)
+    trunk.load_state_dict({key: x for key, x in trunk.state_dict().items() if key != "renormalise"})
+    torch.testing.assert_close(trunk(ours), trunk.model(ours))  # as a checkpoint without it was trained

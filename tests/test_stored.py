@@ -1,0 +1,64 @@
+"""What users stored must open in every later release.
+
+`stored/formatN.tar.xz` was written by the release that had format N, and is never written again. It holds shards
+of 8 generated images with their index and FFCV cache, a run stopped at step 4 of 8, its export, and the features
+and next loss that the same release computed. All but six channels of the trunk are zero, so that it packs small.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import CPU, lines, need
+
+from ninefold.evaluate import FeatureSettings, extract
+from ninefold.pipelines import EvalView, make_loader
+from ninefold.shards import index, open_dataset
+from ninefold.train import Ranks, load_model, load_recipe, pretrain, storage
+
+ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NINEFOLD_CACHE", str(tmp_path / "cache"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_every_format_has_its_archive():
+    assert len(ARCHIVES) >= max(storage.FORMAT, index.FORMAT)
+
+
+@pytest.mark.parametrize("name", ["run", "run@2", "trunk.pt"])
+def test_weights_give_the_features_that_they_gave(stored, name):
+    model = load_model(name)
+    found = extract(
+        model.trunk, open_dataset("shards"), FeatureSettings(size=model.size, precision="fp32"), Ranks(CPU)
+    )
+    torch.testing.assert_close(found.values[:, :6], torch.tensor(stored["features"]), atol=1e-4, rtol=1e-2)
+
+
+def test_the_run_goes_on_as_it_would_have(stored):
+    pretrain(load_recipe("run/config.toml", ["max_steps=6"]), open_dataset("shards"), "run", Ranks(CPU))
+    rows = lines("run/metrics.jsonl")
+    assert [row["step"] for row in rows] == [2, 4, 5, 6] and rows[-1]["loss"] == pytest.approx(
+        stored["next_loss"], rel=1e-2
+    )
+
+
+def test_the_ffcv_cache_is_read_and_not_made_again(stored):
+    need("ffcv")
+    (cache,) = Path("cache/ffcv").iterdir()
+    written = cache.stat().st_mtime_ns
+    with (
+        make_loader("shards", EvalView(16), backend="ffcv") as ours,
+        make_loader("shards", EvalView(16), backend="cpu") as plain,
+    ):
+        assert ours.backend.path.samefile(cache) and cache.stat().st_mtime_ns == written
+        (a,), (b,) = ours.epoch(0), plain.epoch(0)
+        assert (a.views["image"] - b.views["image"]).abs().mean() < 0.02

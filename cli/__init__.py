@@ -1,5 +1,7 @@
 """The `ninefold` command: arguments, progress and tables. Each command imports torch only when it runs."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -10,6 +12,7 @@ from ..shards.errors import NinefoldError
 from ..shards.retry import interruptible
 from . import demo, evaluate, export, inspect, profile, shards, train
 from .console import err, out
+from .options import STARTING
 
 app = typer.Typer(
     help="Pretrain image models without labels, at the speed of the accelerator.",
@@ -50,6 +53,10 @@ class _Messages(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # Collecting garbage while torch is imported, and again at exit, would take over a second.
+        gc.set_threshold(STARTING)
+        atexit.register(gc.freeze)
     log = logging.getLogger("ninefold")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)

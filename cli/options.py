@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import typer
 if TYPE_CHECKING:
     from ..train import Ranks
 
+STARTING = 200_000  # the garbage collector's threshold, until the imports are done
 _DATA = "A folder of shards or of images, a tar, a brace pattern or a URL. Repeat it to join several."
 
 RecipeName = Annotated[
@@ -36,6 +38,9 @@ def joined(device: str, timeout: float = 600) -> Iterator["Ranks"]:
     """Joins the job. Only the first rank talks; any rank may warn."""
     from ..train import join
 
+    if gc.get_threshold()[0] == STARTING:
+        gc.freeze()
+        gc.set_threshold(700)
     with join(device, timeout) as ranks:
         if not ranks.first:
             logging.getLogger("ninefold").setLevel(logging.WARNING)

@@ -139,7 +139,16 @@ def train(job: Job, recipe: Recipe, loader: Loader, initialise: Callable[[Any], 
             )
             said = time.monotonic()
 
-    result = fit(recipe, loader, folder, job.ranks, initialise=start, loggers=[say], progress=job.progress)
+    result = fit(
+        recipe,
+        loader,
+        folder,
+        job.ranks,
+        initialise=start,
+        loggers=[say],
+        progress=job.progress,
+        report=bool(job.out),
+    )
     if result.signal:
         raise Stopped(result.signal)
     job.ranks.copy_from_first(list(result.method.network.buffers()))  # running statistics differ by rank

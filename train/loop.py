@@ -58,10 +58,11 @@ def fit(
     monitor: Monitor | None = None,
     loggers: Sequence[Logger] = (),
     progress: Progress | None = None,
+    report: bool = True,
 ) -> Result:
     """`pretrain` on any loader, which it closes. `initialise` may set a new run's first weights."""
     # Signals are caught until the last checkpoint is on the disk, which is when the run is left.
-    with loader, StopSignal(ranks) as stop, Run(Path(out), recipe, loader, ranks) as run:
+    with loader, StopSignal(ranks) as stop, Run(Path(out), recipe, loader, ranks, report) as run:
         step = build_step(recipe, loader, ranks, init=not run.start)
         if initialise and not run.start:
             initialise(step.method)

@@ -53,7 +53,9 @@ def _append(path: Path, row: dict[str, Any]) -> None:
 class Run:
     """All ranks hold one, and only the first writes."""
 
-    def __init__(self, folder: Path, recipe: Recipe, loader: Loader, ranks: Ranks) -> None:
+    def __init__(
+        self, folder: Path, recipe: Recipe, loader: Loader, ranks: Ranks, report: bool = True
+    ) -> None:
         self.folder, self.recipe, self.loader, self.ranks = folder, recipe, loader, ranks
         self._lock = FileLock(folder / ".lock", thread_local=False)
         self._writer = checkpoints.CheckpointWriter(folder, recipe.checkpoints_kept)
@@ -62,7 +64,7 @@ class Run:
         self._data = loader.dataset.fingerprint
         self._data += f"+{zlib.crc32(loader.dataset.labels.tobytes())}" if recipe.method.labelled else ""
         self._listed: set[int] = set()
-        self._reported = time.monotonic()
+        self._reporting, self._reported = report and ranks.first, time.monotonic()
         self.start = 0  # the steps that were already done
 
     def __enter__(self) -> "Run":
@@ -211,7 +213,7 @@ class Run:
                 self._report()
 
     def _report(self) -> None:
-        if self.ranks.first:
+        if self._reporting:
             rows = read_lines(self.folder / "metrics.jsonl")
             write_report(self.folder / "report.html", rows, self.recipe, self.loader, self.ranks)
             self._reported = time.monotonic()

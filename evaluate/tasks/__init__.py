@@ -12,19 +12,21 @@ from ...train.recipe import FREE_ON_RESUME
 from .. import scores
 from ..charts import save_curve
 from ..job import Job, Result, alone
-from .classify import classify
-from .detection import detection
-from .finetune import finetune
-from .invariance import invariance
-from .knn import knn_task
-from .linear import linear
-from .navigation import navigation
-from .normals import normals
-from .pictures import attention, counts
-from .pretext import pretext_task
-from .retrieval import retrieval
-from .segmentation import segmentation
-from .svm import low_shot, svm
+from . import (
+    classify,
+    detection,
+    finetune,
+    invariance,
+    knn,
+    linear,
+    navigation,
+    normals,
+    pictures,
+    pretext,
+    retrieval,
+    segmentation,
+    svm,
+)
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,21 @@ class Task:
 
 
 TASKS = {
-    "knn": Task(knn_task, "train val"),
-    "linear": Task(linear, "train val", "run", ensemble=True),
-    "svm": Task(svm, "train val", shared=False, ensemble=True),
-    "low-shot": Task(low_shot, "train val", "chart", shared=False),
-    "finetune": Task(finetune, "train val", "run"),
-    "classify": Task(classify, "val"),
-    "detection": Task(detection, "train val", "run"),
-    "segmentation": Task(segmentation, "train val", "run"),
-    "normals": Task(normals, "train val", "run"),
-    "navigation": Task(navigation, "", "chart", shared=False),
-    "invariance": Task(invariance, "val", "chart", shared=False),
-    "retrieval": Task(retrieval, "val train?", "sheet", shared=False),
-    "pretext": Task(pretext_task, "val", shared=False),
-    "counts": Task(counts, "val", "sheet", shared=False),
-    "attention": Task(attention, "val", "sheet", shared=False),
+    "knn": Task(knn.knn_task, "train val"),
+    "linear": Task(linear.linear, "train val", "run", ensemble=True),
+    "svm": Task(svm.svm, "train val", shared=False, ensemble=True),
+    "low-shot": Task(svm.low_shot, "train val", "chart", shared=False),
+    "finetune": Task(finetune.finetune, "train val", "run"),
+    "classify": Task(classify.classify, "val"),
+    "detection": Task(detection.detection, "train val", "run"),
+    "segmentation": Task(segmentation.segmentation, "train val", "run"),
+    "normals": Task(normals.normals, "train val", "run"),
+    "navigation": Task(navigation.navigation, "", "chart", shared=False),
+    "invariance": Task(invariance.invariance, "val", "chart", shared=False),
+    "retrieval": Task(retrieval.retrieval, "val train?", "sheet", shared=False),
+    "pretext": Task(pretext.pretext_task, "val", shared=False),
+    "counts": Task(pictures.counts, "val", "sheet", shared=False),
+    "attention": Task(pictures.attention, "val", "sheet", shared=False),
 }
 
 

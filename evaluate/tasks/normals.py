@@ -1,6 +1,7 @@
 """Surface normals on NYUv2, as a choice among 40 directions for each pixel."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -96,9 +97,10 @@ def normals(job: Job) -> Result:
         raise NinefoldError("The validation data has no valid normals.")
     directions = job.ranks.exchange(cluster(train, own.directions))[0]
 
-    def nearest(sample: int) -> NDArray[np.int64]:
+    @lru_cache(1024)  # all of NYUv2
+    def nearest(sample: int) -> NDArray[np.int16]:
         found = _normals(train, ids[sample])
-        return np.where(found.any(2), (found @ directions.T).argmax(2), -1)
+        return np.where(found.any(2), (found @ directions.T).argmax(2), -1).astype(np.int16)
 
     loader = SceneLoader(
         train.data.select(ids), recipe, job.ranks, multiple_for(job), dense.pixel_targets(nearest)
@@ -110,12 +112,9 @@ def normals(job: Job) -> Result:
     def errors(sample: int, views: dict[str, Tensor]) -> NDArray[np.float32]:
         truth = torch.from_numpy(_normals(val, sample)).to(job.ranks.device)
         chances, known = network.predict(views, truth.shape[:2]).softmax(0), truth.any(2)
-        return (
-            metrics.angles(chances[:, known].T.double() @ network.directions.double(), truth[known])
-            .float()
-            .cpu()
-            .numpy()
-        )
+        with torch.autocast(truth.device.type, enabled=False):
+            guesses = torch.einsum("chw,cd->hwd", chances, network.directions)
+        return metrics.angles(guesses[known], truth[known]).float().cpu().numpy()
 
     parts = [one for part in job.ranks.exchange(list(scenes(job, val.data, recipe, errors))) for one in part]
     if not sum(map(len, parts)):

@@ -104,7 +104,7 @@ def _scores(decisions: Array, val: Dataset) -> Result:
     scores = metrics.mean_average_precision(decisions, marks_of(val))
     if val.labels.ndim == 2:
         return scores
-    places = metrics.ranks_of(torch.from_numpy(decisions), torch.from_numpy(val.labels).long())
+    places = metrics.ranks_of(torch.from_numpy(decisions), torch.from_numpy(val.labels.astype(np.int64)))
     return metrics.accuracy(places, len(val.classes)) | scores
 
 

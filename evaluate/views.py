@@ -1,41 +1,27 @@
 """The views that only transfer tasks use. Each gives `"image"` (B, 3, size, size)."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
-from ..pipelines import EvalView, Views, plan
+from ..pipelines import Views, plan
 from ..pipelines.draws import Draws
 from ..pipelines.plan import Floats, Ints, Plan, ViewPlan
-from ..pipelines.settings import require
-from ..pipelines.views.base import require_scale
+from ..pipelines.views.base import CroppedViews
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlainCrop(Views):
+class PlainCrop(CroppedViews):
     """A random crop, perhaps flipped, with its colours untouched."""
 
     zoom: bool = True  # a random resized crop; off, one of the evaluation view's size at a random place
-    scale: tuple[float, float] = (0.08, 1.0)
-    flip: float = 0.5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self, "views.", {"flip": (0, 1)})
-        require_scale("scale", self.scale)
-
-    def held_out(self) -> Views:
-        return EvalView(self.size)
 
     def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan:
-        if self.zoom:
-            boxes = plan.random_boxes(draws, widths, heights, self.scale)
-        else:
-            boxes = plan.square_boxes(draws, widths, heights, 224 / 256, central=False)
-        zeros = np.zeros(len(widths), np.int64)
-        whole = plan.place(self.size, self.size, zeros, zeros, flips=draws.coin("flip", self.flip))
-        return Plan({"image": ViewPlan(self.size, boxes, self.size, whole)})
+        view = self.crop(draws, widths, heights)
+        if not self.zoom:
+            view = replace(view, boxes=plan.square_boxes(draws, widths, heights, 224 / 256, central=False))
+        return Plan({"image": view})
 
 
 @dataclass(frozen=True, kw_only=True)

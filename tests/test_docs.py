@@ -72,7 +72,9 @@ def run(line):
     for real, small in SMALLER.items():
         line = line.replace(real, small)
     words = [
-        one for word in shlex.split(line, comments=True)[1:] for one in sorted(glob.glob(word)) or [word]
+        str(one)
+        for word in shlex.split(line, comments=True)[1:]
+        for one in (sorted(Path().glob(word)) if "*" in word else [word])
     ]
     words += [word for pair in SHORT.get(words[words[0] == "evaluate"], ()) for word in ("--set", pair)]
     words += ["--seconds", "0.1", *(f"--set={pair}" for pair in TINY)] if words[0] == "profile" else []

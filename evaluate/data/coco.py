@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from ...shards import NinefoldError
+from ...shards.names import printable
 from .listed import Entry, Listed, Objects, first_folder
 
 
@@ -52,7 +53,10 @@ def read(file: Path) -> Listed:
         )
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise NinefoldError(f"{file} is not UTF-8 JSON in COCO's format: {error}.") from error
-    names = {category.id: category.name for category in sorted(content.categories, key=lambda c: c.id)}
+    names = {
+        category.id: printable(category.name.strip())
+        for category in sorted(content.categories, key=lambda c: c.id)
+    }
     if len(set(names.values())) < len(names):  # iNaturalist has a few names twice
         names = {number: f"{name} ({number})" for number, name in names.items()}
     by_image = defaultdict(list)

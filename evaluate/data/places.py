@@ -1,11 +1,11 @@
 """Places205's layout: lists of files and class numbers, apart from the images."""
 
+import os
 from pathlib import Path
 
 from ...shards import NinefoldError
 from ...shards.labels import read_table
-from ...shards.names import is_image
-from .listed import Entry, Listed, first_folder
+from .listed import Entry, Listed
 
 IMAGES = "data/vision/torralba/deeplearning/images256"
 
@@ -20,14 +20,15 @@ def find(path: Path, training: bool) -> Path | None:
 
 
 def read(file: Path) -> Listed:
-    if not (rows := read_table(file, is_image)):
-        raise NinefoldError(f"{file} names no images.")
     parts = IMAGES, f"imagesPlaces205_resize/{IMAGES}", "images256"
     homes = (home / part for part in parts for home in (file.parent.parent, file.parent))
-    folder = first_folder(homes, rows[0].file.lstrip("/"), file)
-    entries = [
-        Entry(folder, row.file.lstrip("/"), None if row.label is None else str(row.label)) for row in rows
-    ]
-    return Listed(
-        entries, sorted({entry.note for entry in entries} - {None}, key=lambda name: (len(name), name))
-    )
+    if not (folder := next(filter(Path.is_dir, homes), None)):
+        raise NinefoldError(
+            f"The images of {file} are not in {file.parent.parent / IMAGES}. Unpack them there."
+        )
+    if not (rows := read_table(file, lambda cell: os.path.isfile(f"{folder}/{cell}"))):  # noqa: PTH113
+        raise NinefoldError(f"{file} names none of the images in {folder}.")
+    if odd := next((row for row in rows if not isinstance(row.label, int)), None):
+        raise NinefoldError(f"{file}, line {odd.line}, must be a file and a class number.")
+    entries = [Entry(folder, row.file.lstrip("/"), str(row.label)) for row in rows]
+    return Listed(entries, sorted({entry.note for entry in entries}, key=int))

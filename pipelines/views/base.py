@@ -42,24 +42,15 @@ def require_scale(name: str, scale: tuple[float, float]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColouredViews(Views):
-    """Views of which each piece draws its own colours and flip. The defaults are PIRL's."""
+class CroppedViews(Views):
+    """Views that start from random resized crops."""
 
     scale: tuple[float, float] = (0.08, 1.0)  # the share of the source's area that a crop covers
-    colour: float = 1.0  # the chance of the next four
-    brightness: float = 0.4
-    contrast: float = 0.4
-    saturation: float = 0.4
-    hue: float = 0.2
-    photometric: float = 0.66  # the chance of posterise, sharpness, solarise and autocontrast
-    greyscale: float = 0.2
-    blur: float = 0.0
     flip: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self, "views.", {"brightness contrast saturation": (0, 10), "hue": (0, 0.5)})
-        require(self, "views.", {"colour photometric greyscale blur flip": (0, 1)})
+        require(self, "views.", {"flip": (0, 1)})
         require_scale("scale", self.scale)
 
     def crop(self, draws: Draws, widths: Ints, heights: Ints) -> plan.ViewPlan:
@@ -69,6 +60,25 @@ class ColouredViews(Views):
         return plan.ViewPlan(
             self.size, plan.random_boxes(draws, widths, heights, self.scale), self.size, whole
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColouredViews(CroppedViews):
+    """Views of which each piece draws its own colours and flip. The defaults are PIRL's."""
+
+    colour: float = 1.0  # the chance of the next four
+    brightness: float = 0.4
+    contrast: float = 0.4
+    saturation: float = 0.4
+    hue: float = 0.2
+    photometric: float = 0.66  # the chance of posterise, sharpness, solarise and autocontrast
+    greyscale: float = 0.2
+    blur: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self, "views.", {"brightness contrast saturation": (0, 10), "hue": (0, 0.5)})
+        require(self, "views.", {"colour photometric greyscale blur": (0, 1)})
 
     def coloured(self, draws: Draws, made: Plan) -> Plan:
         """Draws the colours of every piece of the plan."""

@@ -9,7 +9,7 @@ from .. import plan
 from ..draws import Draws
 from ..plan import Ints, Plan, ViewPlan
 from ..settings import require
-from .base import ColouredViews, Views, require_scale
+from .base import ColouredViews, CroppedViews, Views
 
 
 @dataclass(frozen=True)
@@ -55,26 +55,13 @@ class CropViews(ColouredViews):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RotationViews(Views):
+class RotationViews(CroppedViews):
     """`"turns"` (B, 4, 3, size, size): one crop, perhaps flipped, and then turned 0 to 3 times counter-clockwise."""
-
-    scale: tuple[float, float] = (0.08, 1.0)
-    flip: float = 0.5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self, "views.", {"flip": (0, 1)})
-        require_scale("scale", self.scale)
 
     def plan(self, draws: Draws, widths: Ints, heights: Ints) -> Plan:
         zeros, flips = np.zeros((len(widths), 4), np.int64), draws.coin("flip", self.flip, 1)
         # `place` mirrors last. Mirroring first, as the label needs, is that with the turn reversed.
         turns = np.where(flips, -np.arange(4), np.arange(4)) % 4
         pieces = plan.place(self.size, self.size, zeros, zeros, turns, flips)
-        return Plan(
-            {
-                "turns": ViewPlan(
-                    self.size, plan.random_boxes(draws, widths, heights, self.scale), self.size, pieces
-                )
-            }
-        )
+        boxes = plan.random_boxes(draws, widths, heights, self.scale)
+        return Plan({"turns": ViewPlan(self.size, boxes, self.size, pieces)})

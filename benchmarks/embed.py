@@ -25,7 +25,9 @@ def ours(setup: Setup, overrides: tuple[str, ...] = ()) -> Work:
     return Work(lambda: extract(trunk, dataset, settings, ranks).values, len(dataset), detail=detail)
 
 
-def loop(setup: Setup, bf16: bool = False) -> Work:
+def loop(setup: Setup, bf16: bool = False, allocator: bool = False) -> Work:
+    if allocator:
+        setup.ranks()
     model = torchvision.models.resnet18().eval()
     model.fc = torch.nn.Identity()
     model.load_state_dict(load_model(MODEL).trunk.state_dict())

@@ -30,7 +30,7 @@ def hardware(setup: Setup) -> str:
 
 def code() -> str:
     """The folder that ninefold is imported from, which PYTHONPATH may make another checkout."""
-    return str(Path(shards.__file__).resolve().parents[1])
+    return Path(shards.__file__).resolve().parents[1].name
 
 
 def versions() -> dict[str, str]:

@@ -127,7 +127,8 @@ def _layouts(setup: Setup) -> dict[str, Layout]:
         "runs": Layout(
             "Whole recipes",
             "All cores, end to end. `pirl-small` reads 224 px JPEGs like Imagenette's, and `pirl` is a ResNet-50. "
-            "VISSL-style has the same trunk and heads, behind the same views in Pillow.",
+            "VISSL-style has the same trunk, heads and allocator setting, behind the same views in Pillow. It "
+            "draws negatives for each sample, where we share one set.",
             (RATE, "data_wait"),
             RATE,
             (),

@@ -190,6 +190,7 @@ def _embed(setup: Setup) -> Iterator[Row]:
     yield row(EMBED_FP32, partial(embed.ours, overrides=("precision=fp32",)))
     yield row(EMBED_BF16, partial(embed.ours, overrides=("precision=bf16",)))
     yield row(LOOP_BF16, partial(embed.loop, bf16=True))
+    yield row(f"{LOOP}, with our allocator setting", partial(embed.loop, allocator=True))
     yield row(LOOP, embed.loop)
 
 

@@ -92,6 +92,7 @@ def end_to_end(setup: Setup) -> Work:
 def behind(setup: Setup, source: Source | None = None) -> Work:
     """By default, behind the recipe's own views in Pillow."""
     recipe = recipe_for(setup)
+    setup.ranks()  # our allocator setting, which would cost the peer a line too
     feed = source(setup, recipe.batch_size) if source else pillow_for(setup, recipe.batch_size, setup.recipe)
     return _fed(setup, GatherStep(recipe, setup.bank_rows, setup.device), feed, recipe.batch_size)
 

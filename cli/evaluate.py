@@ -37,18 +37,19 @@ def evaluate(
         raise NinefoldError(
             "suite takes --tasks FILE and --out DIR, and reads data and layers from the file. No other task does."
         )
-    from ..evaluate import FeatureSettings, run_suite, run_task
+    from ..evaluate import run_suite, run_task
     from ..evaluate.tasks import check
     from ..train import load_model
-    from ..train.config import settings_from
+    from ..train.config import recipe_from
 
     overrides, train, val = overrides or [], train or [], val or []
-    devices = [text for text in overrides if text.partition("=")[0].strip() == "device"]
+    early = [text for text in overrides if text.partition("=")[0].strip() in ("device", "rank_timeout")]
+    where, overrides = recipe_from({}, early), [text for text in overrides if text not in early]
     if not tasks:
         path = path or (Path("picture.png") if task in ("counts", "attention") else None)
         check(task, len(models), train, val, path)
         loaded = [load_model(model) for model in models]
-    with progress_bar() as bar, joined(settings_from(FeatureSettings, {}, devices).device) as ranks:
+    with progress_bar() as bar, joined(where.device, where.rank_timeout) as ranks:
         progress = bar if ranks.first else None
         if tasks and path:
             result = run_suite(tasks, models, path, ranks, overrides, progress)
@@ -138,12 +139,14 @@ def embed(
     if file.suffix.lower() != ".npz":
         raise NinefoldError(f"--out is {file}, but must end in .npz, which is the format that embed writes.")
     from ..evaluate import FeatureSettings, extract, save_features
+    from ..evaluate.job import check_size
     from ..shards import open_dataset
     from ..train import load_model
     from ..train.config import settings_from
 
     loaded = load_model(model)
     settings = settings_from(FeatureSettings, {"size": loaded.size}, overrides or ())
+    check_size(loaded, settings.size or loaded.size)
     with progress_bar() as bar:
         dataset = open_dataset(data, progress=bar)
         with joined(settings.device) as ranks:

@@ -1,7 +1,8 @@
 """A class for every pixel: what segmentation and surface normals share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,21 +11,19 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate
+from xxhash import xxh3_64_intdigest
 
 from ..models import Trunk
 from ..pipelines import Batch, Views
+from ..pipelines.workers import Workers
 from ..shards import Dataset, NinefoldError
-from ..train import Method, Outcome
+from ..shards.machine import usable_cores
+from ..shards.names import digest_of
+from ..train import Method, Outcome, Recipe
 from . import fitting
-from .scenes import Frame, SceneViews
-
-PROTOCOL = {
-    "steps": 20_000,
-    "batch_size": 16,
-    "micro_batch": 8,
-    "optimizer.power": 0.9,
-    "optimizer.final_lr": 0,
-}
+from .data import Split
+from .job import Job, on_first
+from .scenes import Frame, SceneViews, Targets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,27 +71,59 @@ class DenseNetwork(nn.Module):
 class Dense(Method):
     network: DenseNetwork
 
+    def classes(self, pixels: Tensor) -> Tensor:
+        """(B, H, W), with -1 for none, from a batch's targets."""
+        return pixels.long()
+
     def loss(self, outputs: Tensor, batch: Batch, step: Tensor) -> Outcome:
         """The mean over the micro-batch's known pixels, given to its images by their part in it."""
-        wanted = torch.where(batch.valid[:, None, None], batch.views["pixels"].long(), -1)
+        wanted = torch.where(batch.valid[:, None, None], self.classes(batch.views["pixels"]), -1)
         sums = cross_entropy(outputs, wanted, ignore_index=-1, reduction="none").sum((1, 2))
         known = (wanted >= 0).sum((1, 2))
         correct = (outputs.argmax(1) == wanted).sum((1, 2)) / known.clamp_min(1)
         return Outcome(sums / known.float().mean().clamp_min(1), known > 0, correct=correct)
 
 
-def pixel_targets(read: Callable[[int], NDArray[Any]]) -> Callable[[int, Frame], dict[str, NDArray[Any]]]:
-    """`read` gives a sample's classes (H, W), with -1 for none."""
+def pixel_targets(read: Callable[[int], NDArray[Any]]) -> Targets:
+    """`read` gives a sample's (H, W) or (H, W, C). Each pixel of a view takes the nearest one's."""
 
     def targets(sample: int, frame: Frame) -> dict[str, NDArray[Any]]:
-        classes = read(sample) if sample >= 0 else np.full((1, 1), -1)
-        return {
-            "pixels": frame.apply(Image.fromarray(classes.astype(np.int32)), Image.Resampling.NEAREST).astype(
-                np.int16
-            )
-        }
+        values = read(max(sample, 0))
+        places = np.arange(values.shape[0] * values.shape[1], dtype=np.int32).reshape(values.shape[:2])
+        taken = frame.apply(Image.fromarray(places), Image.Resampling.NEAREST)
+        return {"pixels": values.reshape(-1, *values.shape[2:])[taken]}
 
     return targets
+
+
+def recipe_for(
+    job: Job,
+    own: DenseSettings,
+    splits: tuple[Split, Split],
+    read: Callable[[Split, int], NDArray[Any]],
+    protocol: dict[str, Any],
+) -> Recipe:
+    """Reads every target too, so that a fault shows now, and a run never resumes on other targets."""
+    samples = len(fitting.at_least_a_batch(len(splits[0].data), job))
+    protocol = protocol | {
+        "steps": 20_000,
+        "batch_size": 16,
+        "micro_batch": 8,
+        "optimizer.power": 0.9,
+        "optimizer.final_lr": 0,
+    }
+    protocol["model.sync_batch_norm"] = (
+        job.ranks.device.type == "cuda"
+    )  # or each GPU would normalise two images
+    fitting.recipe_for(job, own, samples, protocol)  # a wrong setting should not wait for the reading
+
+    def digest(split: Split) -> str:
+        with closing(Workers(usable_cores(), "targets")) as workers:
+            samples = range(len(split.data))
+            return digest_of(workers.map(lambda i: xxh3_64_intdigest(read(split, i).tobytes()), samples))
+
+    targets, _ = on_first(job.ranks, lambda: [digest(split) for split in splits])
+    return fitting.recipe_for(job, replace(own, targets=targets), samples, protocol)
 
 
 def check_size(data: Dataset, sample: int, file: object, size: tuple[int, ...]) -> None:

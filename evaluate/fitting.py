@@ -7,7 +7,7 @@ import signal
 import time
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models import Trunk
+from ..models.vit import Vit
 from ..pipelines import Loader
 from ..pipelines.plan import Ints
 from ..shards import NinefoldError
@@ -26,7 +27,7 @@ from ..train.loop import fit
 from ..train.recipe import FREE_ON_RESUME
 from ..train.run import Metrics
 from .features import FeatureSettings
-from .job import Job
+from .job import Job, check_size
 
 log = logging.getLogger("ninefold")
 QUIET_SECONDS = 30
@@ -36,7 +37,8 @@ QUIET_SECONDS = 30
 class TransferSettings(MethodSettings):
     """Its fields are set without the `method.` before them."""
 
-    weights: str = ""  # a digest of what the run starts from, so that it never resumes on other weights
+    weights: str = ""  # a digest of what the run starts from, so that it never resumes on other weights,
+    targets: str = ""  # or on other boxes, masks or normals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +54,22 @@ class Stopped(NinefoldError):
         self.exit_status = 130 if number == signal.SIGINT else 75
 
 
-def _key(override: str) -> str:
-    return override.partition("=")[0].strip()
+DECIDED = "model.trunk", "model.init", "samples", "name", "weights", "targets", "layer", "layers", "others"
+
+
+def _given(job: Job) -> dict[str, str]:
+    """Each `KEY=VALUE` by its key, without any `method.`."""
+    texts = (text.strip().removeprefix("method.") for text in job.overrides)
+    given = {text.partition("=")[0].strip(): text for text in texts}
+    for key in given.keys() & set(DECIDED):
+        raise NinefoldError(f"{key} cannot be set here: the task, MODEL and --layer decide it.")
+    return given
 
 
 def chosen(job: Job, kind: type[TransferSettings], **defaults: Any) -> Any:
     """The task's own settings, for a protocol that depends on them."""
-    own = {field.name for field in fields(kind)}
-    given = (text.strip().removeprefix("method.") for text in job.overrides)
-    return settings_from(kind, defaults, [text for text in given if _key(text) in own])
+    given = _given(job)
+    return settings_from(kind, defaults, [given[field.name] for field in fields(kind) if field.name in given])
 
 
 def at_least_a_batch(samples: int, job: Job) -> Ints:
@@ -73,39 +82,32 @@ def recipe_for(job: Job, own: TransferSettings, samples: int, protocol: dict[str
 
     These keep their places in a schedule that the user shortens, and the batch shrinks to fit small data.
     """
-    values = dict(protocol)
+    values, ranks = dict(protocol), job.ranks.size
     drops, warmup, steps = values.pop("drops", ()), values.pop("warmup", 0), values.pop("steps", 0)
-    length, ranks = steps or values["epochs"], job.ranks.size
-    values["batch_size"] = max(min(values["batch_size"], samples) // ranks, 2) * ranks
+    length = steps or values["epochs"]
+    if samples < values["batch_size"]:
+        values["batch_size"] = max(samples // ranks * ranks, 2)
+    own = replace(own, weights="+".join(model.digest for model in job.models))
     values |= {f"method.{key}": value for key, value in flatten(own).items()}
-    values |= {
-        "method.weights": "+".join(model.digest for model in job.models),
-        "model.trunk": job.model.name,
-    }
-    values |= {"compile": False, "snapshot_every": 0, "checkpoints_kept": 1}
+    values |= {"model.trunk": job.model.name, "compile": False, "snapshot_every": 0, "checkpoints_kept": 1}
 
-    overrides = []
-    for text in (text.strip() for text in job.overrides):
-        if _key(text) == "steps":
-            if (steps := settings_from(_Length, {}, [text]).steps) < 1:
-                raise NinefoldError(f"steps is {steps}, but must be at least 1.")
-        elif _key(text).startswith("model.") or _key(text).removeprefix("method.") in (
-            "name",
-            "weights",
-            "samples",
-        ):
-            raise NinefoldError(f"{_key(text)} cannot be set here: the task and MODEL decide it.")
-        elif f"method.{_key(text).removeprefix('method.')}" not in values:
-            overrides.append(f"views.{text}" if _key(text) == "size" else text)
-            steps = 0 if _key(text) == "epochs" else steps
+    given = {key: text for key, text in _given(job).items() if f"method.{key}" not in values}
+    if {"steps", "epochs"} <= set(given):
+        raise NinefoldError("Set the length by steps or by epochs, and not by both.")
+    if "steps" in given and (steps := settings_from(_Length, {}, [given.pop("steps")]).steps) < 1:
+        raise NinefoldError(f"steps is {steps}, but must be at least 1.")
+    overrides = [f"views.{text}" if key == "size" else text for key, text in given.items()]
     draft = recipe_from(values, overrides)
-    epochs = steps / max(samples // draft.batch_size, 1) if steps else draft.epochs
-    values |= {"epochs": math.ceil(epochs), "optimizer.decay_epochs": epochs} | (
-        {"max_steps": steps} if steps else {}
-    )
+    epochs: float = draft.epochs
+    if steps and "epochs" not in given:
+        epochs, values["max_steps"] = steps / max(samples // draft.batch_size, 1), steps
+    values |= {"epochs": math.ceil(epochs), "optimizer.decay_epochs": epochs}
     values["optimizer.drops"] = [drop / length * epochs for drop in drops]
     values["optimizer.warmup_epochs"] = warmup / length * epochs
-    return recipe_from(values, [text for text in overrides if not (steps and _key(text) == "epochs")])
+    if own.fixed_shapes:
+        for model in job.models:
+            check_size(model, draft.views.size)
+    return recipe_from(values, overrides)
 
 
 def scoring(recipe: Recipe) -> FeatureSettings:
@@ -180,6 +182,8 @@ def freeze(trunk: Trunk, through: str | None, last: str, norms: bool = False, gr
 
     compute = trunk.grid if grid else trunk
     trained = behind(output := compute(blank, last)) - (behind(compute(blank, through)) if through else set())
+    if isinstance(trunk, Vit) and through != last:  # every block's output goes through this norm
+        trained |= {id(weight) for weight in trunk.norm.parameters()}
     for weight in weights:
         weight.requires_grad_(id(weight) in trained)
     for module in trunk.train().modules():

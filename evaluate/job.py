@@ -1,11 +1,14 @@
 """What a task is given, and what it gives back."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from ..models import Trunk
 from ..shards import NinefoldError, Progress
@@ -36,12 +39,30 @@ class Job:
     def settings(self, kind: type[T], **defaults: Any) -> T:
         """The task's settings. `size` is the model's, unless `defaults` or the user say otherwise."""
         sized = any(one.name == "size" for one in fields(kind))  # type: ignore[arg-type]
-        return settings_from(kind, ({"size": self.model.size} if sized else {}) | defaults, self.overrides)
+        found: Any = settings_from(
+            kind, ({"size": self.model.size} if sized else {}) | defaults, self.overrides
+        )
+        for model in self.models if sized and found.size else ():
+            check_size(model, found.size)
+        return found
 
     def one_layer(self, default: str | None = None) -> str:
         """The user's layer, else `default` if the trunk has it, else the last."""
         trunk = self.model.trunk
         return layer_named(trunk, self.layer or (default if default in trunk.layers else None))
+
+
+def check_size(model: Model, height: int, width: int = 0) -> None:
+    """That the trunk takes such images."""
+    if (height, width or height) == (model.size, model.size):
+        return
+    try:
+        with torch.no_grad():
+            copy.deepcopy(model.trunk).eval()(torch.zeros(1, 3, height, width or height))
+    except (RuntimeError, AssertionError) as error:
+        raise NinefoldError(
+            f"{model.name} cannot take images of {width or height} x {height} px, as this needs: {error}"
+        ) from error
 
 
 def layer_named(trunk: Trunk, layer: str | None) -> str:
@@ -70,8 +91,12 @@ def best_of(layers: dict[str, Result], metric: str) -> Result:
     return {"metric": metric, "layer": best} | layers[best] | ({"layers": layers} if len(layers) > 1 else {})
 
 
+def on_first(ranks: Ranks, work: Callable[[], T]) -> T:
+    """The first rank does the work, while any others wait for its result."""
+    with ranks.together():
+        result: Any = work() if ranks.first else None
+    return ranks.exchange(result)[0]
+
+
 def alone(task: Callable[[Job], Result], job: Job) -> Result:
-    """Runs a task on the first rank, while any others wait for its result."""
-    with job.ranks.together():
-        result = task(replace(job, ranks=Ranks(job.ranks.device))) if job.ranks.first else {}
-    return job.ranks.exchange(result)[0]
+    return on_first(job.ranks, lambda: task(replace(job, ranks=Ranks(job.ranks.device))))

@@ -18,9 +18,13 @@ ANGLES = 11.25, 22.5, 30
 
 
 def ranks_of(scores: Tensor, labels: Tensor) -> Tensor:
-    """(..., N, classes), (N,) -> (..., N): how many classes score at least as high as the true one."""
+    """(..., N, classes), (N,) -> (..., N): how many classes come before the true one.
+
+    Of equal scores, which are common in bfloat16, the first class wins, as with argmax. NaN is always wrong.
+    """
     true = scores.gather(-1, labels.expand(scores.shape[:-1])[..., None])
-    return (~(scores < true)).sum(-1) - 1  # ties and NaN count against it
+    later = torch.arange(scores.shape[-1], device=scores.device) >= labels[:, None]
+    return (~((scores < true) | ((scores == true) & later))).sum(-1)
 
 
 def accuracy(places: Tensor, classes: int) -> dict[str, float]:

@@ -3,9 +3,9 @@
 The render kernels make squares, so these images take Pillow's way, on the loader's order, threads and stream.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,8 +23,10 @@ from ..shards import BadImage, Dataset, Kind, NinefoldError
 from ..shards.images import open_rgb
 from ..train import Ranks, Recipe
 from ..train.step import dtype_for
-from .job import Job
+from .features import NOTHING_DECODED
+from .job import Job, Result, check_size, on_first
 
+T = TypeVar("T")
 GAIN, SHIFT = np.array([np.divide(1 / 255, STD), -np.divide(MEAN, STD)], np.float32)
 LEAST_SIDE = 96  # of a padded batch: what AlexNet's pools need
 
@@ -74,7 +76,7 @@ class SceneViews(Views):
         return Plan({}, {"size": size, "box": box, "flip": draws.coin("flip", self.flip)})
 
 
-# A sample's targets in its view, or for the id -1 those of an empty image. A batch pads each with -1.
+# A sample's targets in its view, or for the id -1 any, for an image that is not counted. A batch pads each with -1.
 Targets = Callable[[int, Frame], dict[str, NDArray[Any]]]
 
 
@@ -153,19 +155,33 @@ def spatial_layer(job: Job, default: str | None = None) -> str:
     if layer not in trunk.spatial:
         known = ", ".join(trunk.spatial) or "none"
         raise NinefoldError(f"This task needs a layer with a map. Those of {job.model.name} are: {known}.")
+    side = -(-LEAST_SIDE // multiple_for(job)) * multiple_for(job)
+    check_size(job.model, side, 2 * side)
     return layer
 
 
-def scenes(
-    job: Job, val: Dataset, recipe: Recipe, compute: Callable[[int, dict[str, Tensor]], Any]
-) -> Iterator[Any]:
-    """`compute` of each good validation image's id and views. The ranks share the images."""
+def score_scenes(
+    job: Job,
+    val: Dataset,
+    recipe: Recipe,
+    compute: Callable[[int, dict[str, Tensor]], T],
+    judge: Callable[[dict[int, T]], Result],
+) -> Result:
+    """The ranks share `compute`, of each good image's id and views. The first judges them all, by id."""
+    mine = {}
     with SceneLoader(val, recipe, job.ranks, multiple_for(job)) as loader:
+        bf16 = loader.dtype == torch.bfloat16
         for done, batch in enumerate(loader.epoch(0), 1):
             if batch.valid.item():
-                bf16 = loader.dtype == torch.bfloat16
                 with torch.no_grad(), torch.autocast(loader.device.type, torch.bfloat16, enabled=bf16):
-                    found = compute(int(batch.ids), batch.views)
-                yield found
+                    mine[int(batch.ids)] = compute(int(batch.ids), batch.views)
             if job.progress:
                 job.progress("Scoring", done, len(loader))
+    found = {sample: one for part in job.ranks.collect(mine) for sample, one in part.items()}
+
+    def judged() -> Result:
+        if not found:
+            raise NinefoldError(NOTHING_DECODED)
+        return judge(dict(sorted(found.items()))) | {"val_samples": len(found), "bad": len(val) - len(found)}
+
+    return on_first(job.ranks, judged)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -10,13 +11,13 @@ from typing import Any
 
 import tomli_w
 
-from ..shards import NinefoldError, Progress, urls
+from ..shards import NinefoldError, Progress, open_dataset, urls
 from ..shards.files import atomic_write
 from ..shards.listing import walk
 from ..shards.names import digest_of, is_stray
 from ..train import Ranks, load_model
 from ..train.config import dotted, read_toml
-from ..train.ranks import RankLost
+from .data import voc
 from .fitting import Stopped
 from .job import Result
 from .suite_report import write_report
@@ -81,12 +82,17 @@ def _entry(title: str, table: dict[str, Any], folder: Path) -> Entry:
 
 
 def _contents(place: str) -> str:
-    """Names and sizes, which a copy keeps."""
-    if not Path(place).is_dir():
-        return digest_of([place, Path(place).is_file() and Path(place).stat().st_size])
-    files = (pair for pair in walk(place) if pair[1].is_file() and not is_stray(pair[0]))
+    """A digest that changes with the data."""
+    if not (path := Path(place)).exists():  # a pattern or a URL
+        with open_dataset(place) as data:
+            return digest_of([data.fingerprint, zlib.crc32(data.labels.tobytes())])
+    files = [(path.name, path.stat())] if path.is_file() else []
+    if folder := path if path.is_dir() else (year := voc.find(path)) and year.root:
+        files += [
+            (name, one.stat()) for name, one in walk(str(folder)) if one.is_file() and not is_stray(name)
+        ]
     return digest_of(
-        sorted((name, file.stat().st_size) for name, file in files if not name.endswith(".index"))
+        sorted((name, s.st_size, s.st_mtime_ns) for name, s in files if not name.endswith(".index"))
     )
 
 
@@ -135,7 +141,8 @@ def run_suite(
             settings = [*overrides, *entry.overrides]
             learnt = [text for text in settings if not text.startswith(("device", "loader."))]
             data = [[contents[place] for place in part] for part in (entry.train, entry.val)]
-            key = f"{entry.task}-{digest_of([model.digest, model.size, entry.layer, learnt, data])[:16]}"
+            weights = model.digest, model.heads, model.source.startswith("timm:")
+            key = f"{entry.task}-{digest_of([weights, model.size, entry.layer, learnt, data])[:16]}"
             saved = out / "results" / f"{key}.json"
             if text := ranks.exchange(saved.exists() and saved.read_bytes())[0]:
                 summary["results"][title][name] = json.loads(text)
@@ -146,9 +153,9 @@ def run_suite(
                     entry.task, model, ranks, train=entry.train, val=entry.val, layer=entry.layer, overrides=settings,
                     out=out / "runs" / key if TASKS[entry.task].out == "run" else None, progress=progress,
                 )  # fmt: skip
-            except (Stopped, RankLost):
-                raise
-            except NinefoldError as error:
+            except Exception as error:  # running out of memory, too, should cost only this task
+                if isinstance(error, Stopped) or ranks.size > 1:  # the other ranks may be anywhere
+                    raise
                 log.warning("%s failed for %s. %s", title, name, error)
                 summary["failures"].append({"title": title, "model": name, "error": str(error)})
                 continue

@@ -108,7 +108,7 @@ def _section(title: str, scores: Scores, models: Result) -> str:
         for role in ("train", "val")
         if f"{role}_samples" in first
     ]
-    facts += [f"not the default {', '.join(first['changed'])}"] if first["changed"] else []
+    facts += [f"set: {', '.join(first['changed'])}"] if first["changed"] else []
     keys = [key for key in NAMES if key in first]
     rows = [
         [

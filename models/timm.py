@@ -1,6 +1,6 @@
 """Any of timm's models as a trunk."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from .resnet import ResNet, guard_strided_convolutions
 from .trunk import MEAN, STD, Trunk, UnknownTrunk, import_timm
 
 
-def _plain_input_unless_stored(trunk: "TimmTrunk", state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    state.setdefault(prefix + "renormalise", torch.tensor([[1.0] * 3, [0.0] * 3]))
+def _plain() -> Tensor:
+    return torch.tensor([[1.0] * 3, [0.0] * 3])
+
+
+def _plain_unless_stored(trunk: "TimmTrunk", state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    state.setdefault(prefix + "renormalise", _plain())
 
 
 class TimmTrunk(Trunk):
@@ -24,7 +28,7 @@ class TimmTrunk(Trunk):
         timm = import_timm()
         if ":" in name or not timm.is_model(name):  # a prefix would fetch a model's definition from elsewhere
             raise UnknownTrunk(f"timm has no model {name!r}. `timm.list_models()` lists them.")
-        is_vit = name.startswith(("vit_", "deit"))
+        is_vit = name.startswith(("vit_", "deit")) and "relpos" not in name
         any_size = {"dynamic_img_size": True} if is_vit else {}  # tiles are smaller
         model: Any = timm.create_model(name, pretrained, num_classes=classes, **any_size)
         self.model: Any = model
@@ -35,10 +39,15 @@ class TimmTrunk(Trunk):
         self.layers = ResNet.layers if self._residual else (*(f"stage{n + 1}" for n in range(stages)), "last")
         guard_strided_convolutions(self)
 
-        theirs = (model.pretrained_cfg["mean"], model.pretrained_cfg["std"]) if pretrained else (MEAN, STD)
-        mean, std = torch.tensor(theirs)
-        self.register_buffer("renormalise", torch.stack([torch.tensor(STD), torch.tensor(MEAN) - mean]) / std)
-        self.register_load_state_dict_pre_hook(_plain_input_unless_stored)
+        self.register_buffer("renormalise", _plain())
+        self.register_load_state_dict_pre_hook(_plain_unless_stored)
+        if pretrained:
+            self.normalise_by(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+
+    def normalise_by(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """For weights that were trained on images with this mean and deviation taken out."""
+        shift = torch.tensor(MEAN) - torch.tensor(mean)
+        self.renormalise.copy_(torch.stack([torch.tensor(STD), shift]) / torch.tensor(std))
 
     def _input(self, images: Tensor) -> Tensor:
         gain, shift = self.renormalise[..., None, None].to(images.dtype)

@@ -5,15 +5,12 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import platformdirs
 
 from .errors import NinefoldError
-
-if TYPE_CHECKING:
-    pass
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
@@ -74,20 +71,36 @@ def _leading_number(variable: str) -> int:
     return int(found[0]) if found else 0
 
 
-def _quota() -> float:
-    """The tightest CPU quota, in cores, of this process's cgroup and its parents."""
-    quotas = [math.inf]
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroup and its parents, and whether each is of version 1."""
     for line in _read(CGROUP_LIST).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (CGROUP_ROOT / controllers / level for level in (own, *own.parents)):
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in files).split()
-            if len(words) == 2 and words[0].isdigit():  # "max" and "-1" mean no quota
-                quotas.append(int(words[0]) / int(words[1]))
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            yield from (
+                (CGROUP_ROOT / controllers / level, bool(controllers)) for level in (own, *own.parents)
+            )
+
+
+def _quota() -> float:
+    """The tightest CPU quota, in cores."""
+    quotas = [math.inf]
+    for folder, old in _cgroups("cpu"):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if old else ("cpu.max",)
+        words = " ".join(_read(folder / name) for name in files).split()
+        if len(words) == 2 and words[0].isdigit():  # "max" and "-1" mean no quota
+            quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)
+
+
+def free_memory() -> int:
+    """In bytes: the host's, or what the container's or job's limit leaves this process."""
+    import psutil
+
+    texts = (_read(at / ("memory.limit_in_bytes" if old else "memory.max")) for at, old in _cgroups("memory"))
+    own = psutil.Process().memory_info()
+    left = (int(text) - (own.rss - own.shared) for text in texts if text.strip().isdigit())
+    return min([psutil.virtual_memory().available, *left])
 
 
 def _read(path: Path) -> str:

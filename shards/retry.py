@@ -114,6 +114,10 @@ def retried(attempt: Callable[[], T], *, seen: bool = False, stopped: threading.
         )
 
 
+class Abandoned(KeyboardInterrupt):
+    """Ctrl-C has ended the wait for a failing server. Unlike the signal itself, it comes only from a read."""
+
+
 def _leavable(attempt: Callable[[], T]) -> T:
     """fsspec's calls cannot be cancelled, so a thread that will be joined has a daemon make them."""
     caller = threading.current_thread()
@@ -139,7 +143,7 @@ def _rest(seconds: float, failing_since: float, stopped: threading.Event) -> boo
     end = time.monotonic() + seconds
     while (now := time.monotonic()) < end:
         if now - failing_since >= _limit:
-            raise KeyboardInterrupt
+            raise Abandoned
         if stopped.wait(min(end - now, _TICK)):
             return False
     return True

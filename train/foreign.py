@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.trunk import MEAN, STD
+from ..models.timm import TimmTrunk
+from ..models.trunk import MEAN, STD, UnknownTrunk
 from ..shards import NinefoldError
 
 Weights = dict[str, Tensor]
@@ -34,7 +35,7 @@ _VITS = (
 
 # VISSL's training runs nest the first four.
 _WRAPPERS = "classy_state_dict", "base_model", "model", "trunk", "model_state_dict", "state_dict", "net"
-HEAD = re.compile(r"(fc\d*|heads?|head_dist|pre_logits|classifier|classif|last_linear|jigsaw)\.")
+HEAD = re.compile(r"(fc\d*|heads?|head_dist|aux_head|pre_logits|classifier|classif|last_linear|jigsaw)\.")
 
 
 def _renaming(*rules: tuple[str, str]) -> Callable[[str], str]:
@@ -139,13 +140,6 @@ class Description:
     def normalised_as_ours(self) -> bool:
         return (self.mean, self.std) == (MEAN, STD)
 
-    @property
-    def renormalise(self) -> Tensor:
-        """The buffer by which a timm trunk turns our normalisation into this one."""
-        return torch.stack([torch.tensor(STD), torch.tensor(MEAN) - torch.tensor(self.mean)]) / torch.tensor(
-            self.std
-        )
-
 
 def card_path(weights: Path) -> Path:
     """Where an exported file's model card goes."""
@@ -153,12 +147,21 @@ def card_path(weights: Path) -> Path:
 
 
 def describe(path: Path, note: str | None) -> Description:
-    """From the note in our export, or else the card beside the file, or else timm's `config.json`."""
-    source, hub = path if note else card_path(path), path.with_name("config.json")
+    """From the note in our export, or else the card beside the file, or else timm's `config.json`.
+
+    The image size is the card's even beside a note, so that it can be changed.
+    """
+    source, hub = card_path(path), path.with_name("config.json")
     try:
         if note or source.exists():
-            card = json.loads(note or source.read_bytes())
-            return _description(card.get("trunk"), card["preprocessing"]["crop"], card["preprocessing"])
+            card = json.loads(source.read_bytes() if source.exists() else note or "")
+            told = json.loads(note) if note else card
+            given = told["preprocessing"]
+            if not note and (given.get("channels", "RGB"), given.get("range", [0, 1])) != ("RGB", [0, 1]):
+                raise NinefoldError(
+                    f"{source} is not for RGB from 0 to 1, and no other weights can be loaded."
+                )
+            return _description(told.get("trunk"), card["preprocessing"]["crop"], given)
         if path.stem in ("model", "pytorch_model") and (source := hub).exists():
             return _from_hub(json.loads(hub.read_bytes()), hub)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -177,10 +180,26 @@ def _from_hub(config: dict[str, Any], path: Path) -> Description:
     if not {"architecture", "pretrained_cfg"} <= set(config):
         return Description()
     name, given = config["architecture"], config["pretrained_cfg"]
-    if config.get("model_args"):
+    changes = {"global_pool": config.get("global_pool")} | (config.get("model_args") or {})
+    stock = {"in_chans": 3, "global_pool": _stock_pool(name) if changes["global_pool"] else None}
+    if odd := [
+        key
+        for key, x in changes.items()
+        if key not in ("num_classes", "img_size") and x not in (None, stock.get(key))
+    ]:
         raise NinefoldError(
-            f"{path} changes timm's {name} by model_args, and ninefold builds only the stock one."
+            f"{path} sets {odd[0]} in its model_args, and ninefold builds only timm's stock {name}."
         )
     found = _description(f"timm:{name}", given["input_size"][-1], given)
     ours = {theirs: ours for ours, theirs in IN_TIMM.items()}
     return Description(ours[name], found.size) if name in ours and found.normalised_as_ours else found
+
+
+def _stock_pool(name: str) -> Any:
+    try:
+        with torch.device("meta"):
+            model = TimmTrunk(name, pretrained=False).model
+    except UnknownTrunk as error:
+        raise NinefoldError(str(error)) from error
+    pool = getattr(model, "global_pool", None) or getattr(model.head, "global_pool", None)
+    return getattr(pool, "pool_type", pool)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from signal import SIGINT
 
 from ..models import Trunk
 from ..pipelines import Loader
@@ -96,7 +97,7 @@ def fit(
 
         stop.listen()  # until now there was nothing to save, so a signal simply ended the process
         meter = Meter(step)
-        with closing(loader.batches(done, last)) as batches:
+        with stop.unless_abandoned(), closing(loader.batches(done, last)) as batches:
             for batch in meter.timed(batches):
                 lr = learning_rate(recipe, done, per_epoch)
                 with span("step"):
@@ -121,4 +122,7 @@ def fit(
                     progress("Training", done, last)
                 if signal:
                     break
+        if stop.abandoned:
+            run.checkpoint(step, done)
+            signal = SIGINT
     return Result(step.method, done, signal)

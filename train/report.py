@@ -95,6 +95,8 @@ def write_report(
         f"{recipe.model.trunk} trunk, {len(loader.dataset):,} images, {ranks}, "
         f"{loader.settings.backend} backend. Speed and data wait are medians."
     )
+    if "k-NN top-1" not in cards and recipe.method.name == "pirl":
+        summary += " Train with --val to follow k-NN."
     body = f"""<dl>{"".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in cards.items())}</dl>
 {_charts(rows)}
 <details><summary>Settings</summary><table>

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import asdict
 
-import psutil
 import torch
 
 from ..pipelines import Loader, make_loader
 from ..pipelines.check import compare_with_cpu
 from ..pipelines.order import sample
 from ..shards import Dataset, NinefoldError, Progress
+from ..shards.machine import free_memory
 from .graph import GraphedStep
 from .methods import Context
 from .ranks import Ranks
@@ -96,14 +96,14 @@ def _check(recipe: Recipe, samples: int, ranks: Ranks) -> None:
     if recipe.model.sync_batch_norm and not on_gpu and ranks.size > 1:
         raise NinefoldError("torch synchronises batch norm only on GPUs. Set model.sync_batch_norm=false.")
     mine = recipe.batch_size // ranks.size
-    if mine // -(-mine // recipe.micro_batch) < 2:
+    if mine // -(-mine // recipe.micro_batch) < recipe.method.least_batch:
         raise NinefoldError(
             f"{mine} images a rank in micro-batches of {recipe.micro_batch} leave one image by itself, and batch "
             "norm needs 2. Raise batch_size or micro_batch."
         )
     # A GPU keeps half its memory for the step. On a CPU the other half goes to the checkpoint's copy.
     size = recipe.method.bank_bytes(samples)
-    free = torch.cuda.mem_get_info(ranks.device)[0] if on_gpu else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(ranks.device)[0] if on_gpu else free_memory()
     if size > free / 2:
         raise NinefoldError(
             f"The bank of {samples:,} rows takes {size / 1e9:.1f} GB on every rank, which is over half of the "

@@ -3,12 +3,14 @@
 import signal
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..shards.retry import limit_waits
+from ..shards.retry import Abandoned, limit_waits
 from .ranks import Ranks
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -19,7 +21,7 @@ class StopSignal:
     """From `listen` until it is left, the signals only ask for a stop. A second Ctrl-C stops at once."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._received = ranks, 0
+        self._ranks, self._received, self.abandoned = ranks, 0, False
         self._votes: deque[tuple[Any, torch.Tensor]] = deque()
         self._handlers: dict[signal.Signals, Any] = {}
 
@@ -45,6 +47,16 @@ class StopSignal:
         if number == signal.SIGINT:
             limit_waits(OUTAGE_SECONDS)
         self._received = number
+
+    @contextmanager
+    def unless_abandoned(self) -> Iterator[None]:
+        """Leaves the block quietly if Ctrl-C ends a read. Other ranks might be mid-step, so only a lone one can."""
+        try:
+            yield
+        except Abandoned:
+            if self._ranks.size > 1:
+                raise
+            self.abandoned = True
 
     def agreed(self) -> int:
         """The signal to stop for, or 0. Every rank calls it once a step and gets the same answer."""

@@ -29,15 +29,20 @@ class Model:
     step: int | None = None
     samples: int | None = None  # in the data that we trained it on
     run: Path | None = None  # the run folder that it is from
+    heads: str = ""  # a digest of the checkpoint's other weights
     source: str = ""  # the MODEL argument
 
     @cached_property
     def digest(self) -> str:
-        """Of the trunk's weights."""
-        digest = xxh3_64()
-        for _, weight in sorted(self.trunk.state_dict().items()):
-            digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-        return digest.hexdigest()
+        """Of the trunk's kind and weights."""
+        return _digest(self.trunk.state_dict(), self.name)
+
+
+def _digest(weights: Weights, name: str = "") -> str:
+    digest = xxh3_64(name.encode())
+    for _, weight in sorted(weights.items()):
+        digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def snapshot_path(run: Path, epoch: int) -> Path:
@@ -96,13 +101,18 @@ def _from_checkpoint(content: dict[str, Any], path: Path) -> Model:
     weights = {
         key.removeprefix("trunk."): value for key, value in network.items() if key.startswith("trunk.")
     }
+    name, trunk = _recognise(weights, path, (recipe["model.trunk"],))
+    # A transfer task's run was not pretrained on its data, and a detector's size is not a square's.
+    transfer, square = "method.weights" in recipe, "views.longest" not in recipe
     return Model(
-        *_recognise(weights, path, (recipe["model.trunk"],)),
-        recipe["views.size"],
+        name,
+        trunk,
+        recipe["views.size"] if square else trunk.size,
         recipe,
         content["step"],
-        content["samples"],
+        None if transfer else content["samples"],
         next((up for up in (path, *path.parents[:3]) if (up / "metrics.jsonl").is_file()), None),
+        _digest({key: value for key, value in network.items() if not key.startswith("trunk.")}),
     )
 
 
@@ -115,6 +125,7 @@ def _from_file(path: Path) -> Model:
     doubt = f"{path} does not tell {layout.unknown}"
     fix = f'name its "trunk" and "preprocessing" in {card_path(path)}, as an export\'s card does'
     if not (told.trunk or layout.trunks):
+        fix += " (only for RGB weights with STRIDE_IN_1X1: False)" * (layout.key is foreign.detectron2_key)
         raise NinefoldError(f"{doubt}. To load it, {fix}.")
     name, trunk = _recognise(weights, path, (told.trunk,) if told.trunk else layout.trunks, layout.key)
     if layout.unknown and not told.trunk:
@@ -122,7 +133,7 @@ def _from_file(path: Path) -> Model:
             "%s. It is taken for %s with ImageNet's mean and deviation. If it is not, %s.", doubt, name, fix
         )
     if isinstance(trunk, TimmTrunk):
-        trunk.renormalise.copy_(told.renormalise)
+        trunk.normalise_by(told.mean, told.std)
     elif not told.normalised_as_ours:
         raise NinefoldError(
             f"{path} is for images of mean {told.mean} and deviation {told.std}, but {name} takes ImageNet's. "

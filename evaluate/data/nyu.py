@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...shards import NinefoldError, Progress
+from ...shards import BadImage, NinefoldError, Progress
 from ...shards.files import atomic_write, lock
+from ...shards.images import open_rgb
 from ...shards.listing import walk
 from ...shards.machine import cache_dir
 from ...shards.names import digest_of, is_image, some, split_of
@@ -26,17 +27,22 @@ class Maps(NamedTuple):
     mask: Path | None
 
 
+def _pixels(file: Path) -> NDArray[np.uint8]:
+    try:
+        return np.asarray(open_rgb(file.read_bytes()))
+    except BadImage as error:
+        raise NinefoldError(f"{file} cannot be read: {error}.") from error
+
+
 def read_normals(maps: Maps) -> NDArray[np.float32]:
     """(H, W, 3): unit vectors, and zero where there is none."""
-    with Image.open(maps.normals) as image:
-        normals = np.asarray(image.convert("RGB"), np.float32) / 127.5 - 1
+    normals = _pixels(maps.normals) / np.float32(127.5) - 1
     lengths = np.linalg.norm(normals, axis=2, keepdims=True)
     known = (lengths > 0.5) & (lengths < 1.5)  # grey, black and white are all used for none
     if maps.mask:
-        with Image.open(maps.mask) as mask:
-            if mask.size != normals.shape[1::-1]:
-                raise NinefoldError(f"{maps.mask} and {maps.normals} differ in size.")
-            known &= np.asarray(mask.convert("L"))[..., None] > 0
+        if (mask := _pixels(maps.mask)).shape != normals.shape:
+            raise NinefoldError(f"{maps.mask} and {maps.normals} differ in size.")
+        known &= mask.any(2, keepdims=True)
     return np.where(known, normals / lengths.clip(0.5), 0)
 
 
@@ -46,7 +52,14 @@ def read(root: Path, training: bool, progress: Progress | None) -> list[Entry]:
         raise NinefoldError(f"{root} is not a folder. Name the one that holds the images and their normals.")
     files: defaultdict[str, dict[tuple[str | None, int], str]] = defaultdict(dict)
     for name in sorted(name for name, _ in walk(str(root)) if is_image(name)):
-        role = next((role for role, words in _ROLES.items() if re.search(words, name.lower())), "image")
+        role = next(
+            (
+                role
+                for role, words in _ROLES.items()
+                if re.search(words, name.lower().replace("validation", ""))
+            ),
+            "image",
+        )
         split = next(filter(None, map(split_of, name.split("/")[:-1])), None)
         if role == "other" or not (numbers := re.findall(r"\d{1,18}", Path(name).stem)):
             continue

@@ -115,11 +115,15 @@ def read_objects(file: Path) -> Objects:
 
 def read_mask(file: Path) -> NDArray[np.uint8]:
     """(H, W): 0 for the background, a class from 1, or VOID."""
-    if file.suffix == ".mat":
-        from scipy.io import loadmat
+    try:
+        if file.suffix == ".mat":
+            from scipy.io import loadmat
 
-        return loadmat(file)["GTcls"]["Segmentation"][0, 0].astype(np.uint8)
-    with Image.open(file, formats=["PNG"]) as mask:
-        if mask.mode not in ("P", "L"):
-            raise NinefoldError(f"{file} is {mask.mode}, but a mask holds class numbers, as palette or grey.")
-        return np.array(mask)
+            return loadmat(file)["GTcls"]["Segmentation"][0, 0].astype(np.uint8)
+        with Image.open(file, formats=["PNG"]) as image:
+            mode, mask = image.mode, np.array(image)
+    except Exception as error:  # both readers raise almost any type on damaged data
+        raise NinefoldError(f"{file} cannot be read as a mask: {error}.") from error
+    if mode not in ("P", "L"):
+        raise NinefoldError(f"{file} is {mode}, but a mask holds class numbers, as palette or grey.")
+    return mask

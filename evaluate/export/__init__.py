@@ -57,13 +57,17 @@ def _format_for(out: Path, format: str | None) -> str:
 
 
 def _spare_the_input(model: Model, out: Path) -> None:
-    source, target = Path(model.source).expanduser(), out.resolve()
-    inputs = [source, source / "state.pt"] if model.source else []
+    source, targets = Path(model.source).expanduser(), (out, card_path(out))
+    inputs = (
+        [source, source / "state.pt", Path(f"{source}.json"), source.parent / "config.json"]
+        if model.source
+        else []
+    )
     run = [model.run / name for name in ("checkpoints", "snapshots")] if model.run else []
     if model.run:
         inputs += [path for path in model.run.iterdir() if path.suffix in (".toml", ".jsonl", ".html")]
-    same = out.exists() and any(path.is_file() and out.samefile(path) for path in inputs)
-    if same or any(target.is_relative_to(folder.resolve()) for folder in run):
+    same = any(one.exists() and path.is_file() and one.samefile(path) for one in targets for path in inputs)
+    if same or any(out.resolve().is_relative_to(folder.resolve()) for folder in run):
         raise NinefoldError(
-            f"--out is {out}, which is part of the model {model.source}. Choose another file."
+            f"--out {out} would replace part of the model {model.source}. Choose another file."
         )

@@ -100,7 +100,11 @@ def run_task(
     result |= task.run(job) if task.shared else alone(task.run, job)
     keys = (text.partition("=")[0].strip() for text in overrides)
     result["changed"] = sorted(
-        {key for key in keys if key in ("max_steps", "micro_batch") or not key.startswith(FREE_ON_RESUME)}
+        {
+            key
+            for key in keys
+            if key in ("max_steps", "micro_batch", "precision") or not key.startswith(FREE_ON_RESUME)
+        }
     )
     if ranks.first and result["metric"] and len(models) == 1:
         scores.record(models[0], result)

@@ -66,9 +66,11 @@ def classify(job: Job) -> Result:
 
     def chosen(images: Tensor) -> dict[str, Tensor]:
         heads = logits(images)
-        if job.layer and job.layer not in heads:
-            raise NinefoldError(f"The run has no head on {job.layer!r}. Choose one of {', '.join(heads)}.")
-        return {job.layer: heads[job.layer]} if job.layer else heads
+        if not (layer := list(heads)[-1] if job.layer == "last" else job.layer):
+            return heads
+        if layer not in heads:
+            raise NinefoldError(f"The run has no head on {layer!r}. Choose one of {', '.join(heads)}.")
+        return {layer: heads[layer]}
 
     if left_out := len(val) - len(known):
         log.warning("Leaving out %s images that have none of the head's classes.", f"{left_out:,}")

@@ -14,20 +14,20 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.image_list import ImageList
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import roi_align
 
 from ...models import Trunk
 from ...pipelines import Batch, Views
 from ...pipelines.settings import require
 from ...shards import NinefoldError
+from ...shards.names import digest_of
 from ...train import Context, Method, Outcome, register
 from .. import data, fitting, metrics
 from ..data.classes import common_labels
 from ..data.listed import Objects
-from ..features import NOTHING_DECODED
 from ..job import Job, Result, need
 from ..metrics import Boxes
-from ..scenes import Frame, SceneLoader, SceneViews, multiple_for, scenes, spatial_layer
+from ..scenes import Frame, SceneLoader, SceneViews, multiple_for, score_scenes, spatial_layer
 
 ANCHORS, RATIOS = (32, 64, 128, 256, 512), (0.5, 1.0, 2.0)  # the sides are for a shorter side of 800 px
 BOTH_YEARS = 10_000  # more training images than VOC07 has, and fewer than VOC07+12
@@ -50,8 +50,23 @@ class DetectionSettings(fitting.TransferSettings):
     def __post_init__(self) -> None:
         require(self, "", {"rois proposals": (4, 100_000), "roi_size": (2, 64)})
 
+    @property
+    def least_batch(self) -> int:
+        return 1
+
     def build(self, context: Context) -> "Detection":
         return Detection(context.trunk, Detector(context.trunk, self, context))
+
+
+class Align(nn.Module):
+    """RoIAlign at the anchors' own stride. torchvision's pooler would guess it, as a power of two."""
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.side, self.stride = side, 1
+
+    def forward(self, maps: dict[str, Tensor], boxes: list[Tensor], _sizes: object) -> Tensor:
+        return roi_align(maps["0"], boxes, self.side, 1 / self.stride, aligned=True)
 
 
 class Res5Head(nn.Module):
@@ -83,12 +98,12 @@ class Detector(nn.Module):
             rpn_post_nms_top_n_train=2 * settings.proposals,
             rpn_pre_nms_top_n_test=6 * settings.proposals,
             rpn_post_nms_top_n_test=settings.proposals,
-            box_roi_pool=MultiScaleRoIAlign(["0"], side, sampling_ratio=0),
             box_head=Res5Head(trunk.residual().layer4) if c4 else TwoMLPHead(channels * side**2, 1024),
             box_predictor=FastRCNNPredictor(width if c4 else 1024, context.classes + 1),
             box_batch_size_per_image=settings.rois,
         )
         self.rpn, self.roi_heads = stock.rpn, stock.roi_heads
+        self.roi_heads.box_roi_pool = Align(side)
         for linear, deviation in zip(self.roi_heads.box_predictor.children(), (0.01, 0.001), strict=True):
             nn.init.normal_(linear.weight, std=deviation)
             nn.init.zeros_(linear.bias)
@@ -101,6 +116,7 @@ class Detector(nn.Module):
             rows = (boxes[boxes[:, 4] > 0] for boxes in views["boxes"])
             targets = [{"boxes": boxes[:, :4], "labels": boxes[:, 4].long()} for boxes in rows]
         self.roi_heads.box_head.bf16 = torch.is_autocast_enabled(kind)
+        self.roi_heads.box_roi_pool.stride = views["image"].shape[-1] // maps["0"].shape[-1]
         with torch.autocast(kind, enabled=False):  # in bfloat16, a coordinate past 512 is off by up to 2 px
             proposals, first = self.rpn(images, maps, targets)
             found, second = self.roi_heads(maps, proposals, images.image_sizes, targets)
@@ -174,6 +190,7 @@ def detection(job: Job) -> Result:
     else:  # PIRL
         steps, drop, warmup, batch, lr = *((25_000, 17_000) if large else (12_500, 9_500)), 1000, 16, 0.003
     protocol = {"steps": steps, "drops": [drop], "warmup": warmup, "batch_size": batch, "micro_batch": 2}
+    own = replace(own, targets=digest_of((o.names, o.boxes.tolist(), o.hard.tolist()) for o in train.notes))
     recipe = fitting.recipe_for(job, own, len(ids), protocol | {"optimizer.lr": lr * 256 / batch})
 
     def targets(sample: int, frame: Frame) -> dict[str, np.ndarray]:
@@ -181,34 +198,30 @@ def detection(job: Job) -> Result:
             train.notes[ids[sample]] if sample >= 0 else Objects([], np.zeros((0, 4)), np.zeros(0, bool))
         )
         truth = _truth(objects, place)
-        shown = ~objects.hard | (
-            objects.areas is None
-        )  # VOC's difficult boxes train, and COCO's crowds do not
+        # VOC's difficult boxes train, and COCO's crowds do not.
+        shown = ~objects.hard | (objects.areas is None)
         return {"boxes": boxes_in(frame, Boxes(*(column[shown] for column in truth)))}
 
     loader = SceneLoader(train.data.select(ids), recipe, job.ranks, multiple_for(job), targets)
     network = fitting.train(job, recipe, loader).network
 
-    def detect(sample: int, views: dict[str, Tensor]) -> tuple[int, Boxes]:
+    def detect(sample: int, views: dict[str, Tensor]) -> Boxes:
         found = {name: x.cpu().numpy() for name, x in network(views)[0].items()}
         scale = np.divide(
             [val.data.widths[sample], val.data.heights[sample]], views["sizes"][0].tolist()[::-1]
         )
-        return sample, Boxes(found["boxes"] * np.tile(scale, 2), found["labels"], found["scores"])
+        return Boxes(found["boxes"] * np.tile(scale, 2), found["labels"], found["scores"])
 
-    detected = dict(
-        pair for part in job.ranks.exchange(list(scenes(job, val.data, recipe, detect))) for pair in part
-    )
-    if not (notes := [val.notes[sample] for sample in sorted(detected)]):
-        raise NinefoldError(NOTHING_DECODED)
-    found, truth = [detected[sample] for sample in sorted(detected)], [_truth(one, place) for one in notes]
-    if on_coco:
-        scores = coco_precision(found, truth, [objects.areas for objects in notes])
-    else:
-        scores = metrics.detection_precision(found, truth, points=11)
-        scores["ap50_all_points"] = metrics.detection_precision(found, truth, points=0)["ap50"]
-    counts = {"train_samples": len(train.data), "val_samples": len(found), "bad": len(val.data) - len(found)}
-    return {"metric": "ap", "layer": own.layer, "rule": "coco" if on_coco else "voc07"} | scores | counts
+    def judge(detected: dict[int, Boxes]) -> Result:
+        found, notes = list(detected.values()), [val.notes[sample] for sample in detected]
+        truth = [_truth(objects, place) for objects in notes]
+        if on_coco:
+            return {"rule": "coco"} | coco_precision(found, truth, [objects.areas for objects in notes])
+        exact = {"ap50_all_points": metrics.detection_precision(found, truth, points=0)["ap50"]}
+        return {"rule": "voc07"} | metrics.detection_precision(found, truth, points=11) | exact
+
+    scores = score_scenes(job, val.data, recipe, detect, judge)
+    return {"metric": "ap", "layer": own.layer, "train_samples": len(train.data)} | scores
 
 
 register(DetectionSettings)

@@ -16,7 +16,7 @@ from ...pipelines.settings import require
 from ...shards import NinefoldError
 from .. import data
 from ..features import FeatureSettings, everyones, joined, outputs
-from ..job import Job, Result, curve
+from ..job import Job, Result, check_size, curve
 from .pretext import load_method
 
 EDGES = np.linspace(0, 2, 51)
@@ -46,6 +46,7 @@ def invariance(job: Job) -> Result:
     else:
         trunk, layer, multiple = frozen(model.trunk, job.ranks.device), job.one_layer(), model.trunk.multiple
         tile = max(round(settings.size * 64 / 224 / multiple), 1) * multiple
+        check_size(model, tile)
         views = PirlViews(size=settings.size, tile=tile, gap=round(tile * 11 / 64))
 
         def embed(batch: Batch) -> Tensor:

@@ -87,10 +87,7 @@ class Encoder:
         self.trunk, self.layer, self.settings, self.device = trunk, layer, settings, device
         self.bf16 = dtype_for(settings.precision, device) == torch.bfloat16
         self.mean, self.std = torch.tensor([MEAN, STD], device=device)[..., None, None]
-        try:
-            width = self._grid(torch.zeros(1, 3, settings.size, settings.size, device=device)).shape[1]
-        except RuntimeError as error:
-            raise NinefoldError(f"size is {settings.size}, at which the trunk fails: {error}") from error
+        width = self._grid(torch.zeros(1, 3, settings.size, settings.size, device=device)).shape[1]
         weight = torch.randn(settings.channels, width, 1, 1, generator=torch.Generator().manual_seed(seed))
         self.weight = weight.to(device) / math.sqrt(width)
 
@@ -160,6 +157,7 @@ def learn(
     envs = Encoded(VecMonitor(envs), encode, (settings.channels, settings.side, settings.side))
     # Trunks and layers differ in scale by orders of magnitude, which would act as a change of learning rate.
     envs = VecNormalize(envs, norm_reward=False)
+    deterministic = torch.backends.cudnn.deterministic
     agent = PPO(
         "CnnPolicy",
         VecFrameStack(envs, settings.stack, channels_order="first"),
@@ -187,7 +185,12 @@ def learn(
         progress("Learning to navigate", run * total + agent.num_timesteps, settings.seeds * total)
         return True
 
-    agent.learn(total, after_step)
+    try:
+        agent.learn(total, after_step)
+    finally:
+        torch.backends.cudnn.deterministic = (
+            deterministic  # seeding PPO sets it, which would slow later tasks
+        )
     if not episodes:
         raise NinefoldError(f"No episode ended in {total:,} frames. Raise frames, or lower max_steps.")
     return episodes
@@ -219,10 +222,6 @@ def _spatial_layer(job: Job) -> str:
 def navigation(job: Job) -> Result:
     """The training reward of PPO, as the mean and deviation over seeds, beside a random policy's."""
     settings, layer, device = job.settings(NavigationSettings), _spatial_layer(job), job.ranks.device
-    if job.ranks.size > 1:
-        raise NinefoldError(f"navigation runs in one process, but was started in {job.ranks.size}.")
-    if settings.size % (multiple := job.model.trunk.multiple):
-        raise NinefoldError(f"size is {settings.size}, but this trunk needs a multiple of {multiple}.")
     need("gymnasium", "navigation")
     vec_env = need("stable_baselines3.common.vec_env", "navigation")
     from .environments import make

@@ -1,7 +1,6 @@
 """Surface normals on NYUv2, as a choice among 40 directions for each pixel."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -16,8 +15,8 @@ from ...train import Context, register
 from .. import data, dense, fitting, metrics
 from ..data import Split
 from ..data.nyu import read_normals
-from ..job import Job, Result, need
-from ..scenes import SceneLoader, multiple_for, scenes, spatial_layer
+from ..job import Job, Result, need, on_first
+from ..scenes import SceneLoader, multiple_for, score_scenes, spatial_layer
 
 VIEWS = {
     "views.size": 480,
@@ -40,7 +39,14 @@ class NormalsSettings(dense.DenseSettings):
     def build(self, context: Context) -> dense.Dense:
         network = dense.DenseNetwork(context.trunk, self, lambda width: PyramidHead(width, self.directions))
         network.register_buffer("directions", torch.zeros(self.directions, 3))
-        return dense.Dense(context.trunk, network)
+        return Normals(context.trunk, network)
+
+
+class Normals(dense.Dense):
+    def classes(self, pixels: Tensor) -> Tensor:
+        """The nearest direction to each unit normal. None is zero, and padding is longer than one."""
+        known = (pixels.norm(dim=3) - 1).abs() < 0.1
+        return torch.where(known, (pixels @ self.network.get_buffer("directions").T).argmax(3), -1)
 
 
 class PyramidHead(nn.Module):
@@ -89,25 +95,12 @@ def normals(job: Job) -> Result:
         fitting.chosen(job, NormalsSettings, freeze=job.model.trunk.layers.index(layer)), layer=layer
     )
     train, val = data.both(job, data.normals)
+    recipe = dense.recipe_for(job, own, (train, val), _normals, VIEWS | {"optimizer.lr": 0.02 * 256 / 16})
+    directions = torch.from_numpy(on_first(job.ranks, lambda: cluster(train, own.directions)))
     ids = fitting.at_least_a_batch(len(train.data), job)
-    recipe = fitting.recipe_for(
-        job, own, len(ids), dense.PROTOCOL | VIEWS | {"optimizer.lr": 0.02 * 256 / 16}
-    )
-    if not sum(_normals(val, sample).any() for sample in range(len(val.data))):
-        raise NinefoldError("The validation data has no valid normals.")
-    directions = job.ranks.exchange(cluster(train, own.directions))[0]
-
-    @lru_cache(1024)  # all of NYUv2
-    def nearest(sample: int) -> NDArray[np.int16]:
-        found = _normals(train, ids[sample])
-        return np.where(found.any(2), (found @ directions.T).argmax(2), -1).astype(np.int16)
-
-    loader = SceneLoader(
-        train.data.select(ids), recipe, job.ranks, multiple_for(job), dense.pixel_targets(nearest)
-    )
-    network = fitting.train(
-        job, recipe, loader, lambda m: m.network.directions.copy_(torch.from_numpy(directions))
-    ).network
+    targets = dense.pixel_targets(lambda sample: _normals(train, ids[sample]))
+    loader = SceneLoader(train.data.select(ids), recipe, job.ranks, multiple_for(job), targets)
+    network = fitting.train(job, recipe, loader, lambda new: new.network.directions.copy_(directions)).network
 
     def errors(sample: int, views: dict[str, Tensor]) -> NDArray[np.float32]:
         truth = torch.from_numpy(_normals(val, sample)).to(job.ranks.device)
@@ -116,11 +109,13 @@ def normals(job: Job) -> Result:
             guesses = torch.einsum("chw,cd->hwd", chances, network.directions)
         return metrics.angles(guesses[known], truth[known]).float().cpu().numpy()
 
-    parts = [one for part in job.ranks.exchange(list(scenes(job, val.data, recipe, errors))) for one in part]
-    if not sum(map(len, parts)):
-        raise NinefoldError("No validation image with valid normals could be decoded.")
-    sizes = {"train_samples": len(train.data), "val_samples": len(parts), "bad": len(val.data) - len(parts)}
-    return {"metric": "median_angle", "layer": layer} | metrics.angle_errors(np.concatenate(parts)) | sizes
+    def judge(parts: dict[int, NDArray[np.float32]]) -> Result:
+        if not len(every := np.concatenate(list(parts.values()))):
+            raise NinefoldError("The validation data has no valid normals.")
+        return metrics.angle_errors(every)
+
+    scores = score_scenes(job, val.data, recipe, errors, judge)
+    return {"metric": "median_angle", "layer": layer, "train_samples": len(train.data)} | scores
 
 
 register(NormalsSettings)

@@ -13,9 +13,8 @@ from ...shards import NinefoldError
 from ...train import Context, register
 from .. import data, dense, fitting, metrics
 from ..data import Split, voc
-from ..features import NOTHING_DECODED
 from ..job import Job, Result
-from ..scenes import SceneLoader, multiple_for, scenes, spatial_layer
+from ..scenes import SceneLoader, multiple_for, score_scenes, spatial_layer
 
 VIEWS = {"views.size": 512, "views.smallest": 0.5, "views.largest": 2, "views.longest": 8, "views.crop": 1}
 
@@ -36,9 +35,6 @@ class SegmentationSettings(dense.DenseSettings):
 def segmentation(job: Job) -> Result:
     own = replace(fitting.chosen(job, SegmentationSettings), layer=spatial_layer(job))
     train, val = data.both(job, data.masks)
-    ids = fitting.at_least_a_batch(len(train.data), job)
-    protocol = dense.PROTOCOL | VIEWS | {"optimizer.lr": 0.01 * 256 / 16, "optimizer.weight_decay": 5e-4}
-    recipe = fitting.recipe_for(job, own, len(ids), protocol)
 
     def mask(split: Split, sample: int) -> NDArray[np.int16]:
         classes = voc.read_mask(file := split.notes[sample]).astype(np.int16)
@@ -50,8 +46,11 @@ def segmentation(job: Job) -> Result:
             )
         return classes
 
-    for sample in range(len(val.data)):  # a fault should show now, and not after the training
-        mask(val, sample)
+    protocol = VIEWS | {"optimizer.lr": 0.01 * 256 / 16, "optimizer.weight_decay": 5e-4}
+    recipe, ids = (
+        dense.recipe_for(job, own, (train, val), mask, protocol),
+        fitting.at_least_a_batch(len(train.data), job),
+    )
     targets = dense.pixel_targets(lambda sample: mask(train, ids[sample]))
     loader = SceneLoader(train.data.select(ids), recipe, job.ranks, multiple_for(job), targets)
     network = fitting.train(job, recipe, loader).network
@@ -60,11 +59,13 @@ def segmentation(job: Job) -> Result:
         truth = torch.from_numpy(mask(val, sample))
         return metrics.confusion(truth, network.predict(views, truth.shape).argmax(0).cpu(), own.classes)
 
-    counts = [one for part in job.ranks.exchange(list(scenes(job, val.data, recipe, count))) for one in part]
-    if not counts or not (total := torch.stack(counts).sum(0)).any():
-        raise NinefoldError(NOTHING_DECODED if not counts else "Every validation pixel is marked as void.")
-    sizes = {"train_samples": len(train.data), "val_samples": len(counts), "bad": len(val.data) - len(counts)}
-    return {"metric": "miou", "layer": own.layer} | metrics.overlap(total) | sizes
+    def judge(counts: dict[int, Tensor]) -> Result:
+        if not (total := torch.stack(list(counts.values())).sum(0)).any():
+            raise NinefoldError("Every validation pixel is marked as void.")
+        return metrics.overlap(total)
+
+    scores = score_scenes(job, val.data, recipe, count, judge)
+    return {"metric": "miou", "layer": own.layer, "train_samples": len(train.data)} | scores
 
 
 register(SegmentationSettings)

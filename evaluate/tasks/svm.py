@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -16,7 +15,8 @@ from ...pipelines.order import permute
 from ...pipelines.settings import require
 from ...pipelines.workers import Workers
 from ...shards import Dataset, NinefoldError
-from ...shards.machine import usable_cores
+from ...shards.machine import free_memory, usable_cores
+from ...shards.work import Tally
 from .. import data, metrics
 from ..data.classes import PRESENT, marks_of
 from ..features import FeatureSettings
@@ -93,7 +93,7 @@ def best_cost(rows: Array, positive: Array, costs: Sequence[float]) -> float:
 def _solvers(values: int) -> Iterator[Workers]:
     """As many threads as there are cores and memory for: each holds about 24 bytes for a training value."""
     need("sklearn", "transfer")
-    threads = min(usable_cores(), max(psutil.virtual_memory().available // (32 * values), 1))
+    threads = min(usable_cores(), max(free_memory() // (32 * values), 1))
     with closing(Workers(threads, "svm")) as workers, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Liblinear failed to converge")  # the protocol stops it there
         warnings.filterwarnings("ignore", "The number of unique classes")
@@ -121,18 +121,17 @@ def svm(job: Job) -> Result:
     need("sklearn", "transfer")
     (train, seen), (val, unseen) = (_features(job, layers, part, settings) for part in data.classified(job))
     positives, scores = marks_of(train).T == PRESENT, {}
+    tally = Tally(job.progress, "Fitting SVMs", len(layers) * len(positives))
     for number, layer in enumerate(layers):
         rows, others = in_their_span(scaled(seen[number]), scaled(unseen[number]))
 
         def decide(positive: Array, rows: Array = rows, others: Array = others) -> Array:
-            return fit(rows, positive, best_cost(rows, positive, settings.costs))(others)
+            decisions = fit(rows, positive, best_cost(rows, positive, settings.costs))(others)
+            tally.add(1)
+            return decisions
 
-        if job.progress:
-            job.progress("Fitting SVMs", number, len(layers))
         with _solvers(rows.size) as workers:
             scores[layer] = _scores(np.stack(workers.map(decide, list(positives)), 1), val)
-    if job.progress:
-        job.progress("Fitting SVMs", len(layers), len(layers))
     metric = "map" if val.labels.ndim == 2 else "top1"
     return best_of(scores, metric) | {"train_samples": len(train), "val_samples": len(val)}
 

@@ -37,13 +37,14 @@ def test_map_leaves_out_difficult_images_and_classes_that_never_show():
     )
 
 
-def test_top_k_is_scikit_learns_and_a_constant_or_broken_head_scores_nothing(reference):
+def test_top_k_is_scikit_learns_and_ties_go_as_with_argmax(reference):
     scores, labels = torch.randn(200, 9, generator=torch.manual_seed(0)), torch.arange(200) % 9
     assert metrics.accuracy(metrics.ranks_of(scores, labels), 9) == pytest.approx(
         {f"top{k}": 100 * reference.top_k_accuracy_score(labels, scores, k=k) for k in (1, 5)}
     )
-    for value in 0, torch.nan:
-        assert metrics.accuracy(metrics.ranks_of(scores.fill_(value), labels), 9) == {"top1": 0, "top5": 0}
+    tied = scores.round()
+    assert torch.equal(metrics.ranks_of(tied, labels) == 0, tied.argmax(1) == labels)
+    assert metrics.accuracy(metrics.ranks_of(scores.fill_(torch.nan), labels), 9) == {"top1": 0, "top5": 0}
 
 
 @pytest.mark.parametrize("seed", range(3))

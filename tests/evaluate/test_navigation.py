@@ -159,7 +159,7 @@ def test_a_vit_with_grey_frames_continuous_actions_and_no_end(gym, register):
     assert result["layer"] == model.trunk.layers[-1]
     assert 0 < result["reward"] <= 5
     assert result["curve"]["x"] == [32, 48, 64]  # no episode has ended by 16
-    with pytest.raises(NinefoldError, match="needs a multiple of"):
+    with pytest.raises(NinefoldError, match="33 x 33"):
         run(model, size=33)
 
 
@@ -189,7 +189,7 @@ def test_bad_input(register, resnet, changes, message):
 
 
 def test_a_size_too_small_for_the_trunk(register):
-    with pytest.raises(NinefoldError, match="size is 8, at which the trunk fails"):
+    with pytest.raises(NinefoldError, match="8 x 8"):
         run(load_model("random:alexnet"), size=8)
 
 

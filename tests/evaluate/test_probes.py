@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import layouts
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 import torch
 import torchvision.transforms.functional as F
 from layouts import evaluate
-from support import assert_same_run, jpeg, lines, need, pack, saved, texture, train
+from support import CPU, assert_same_run, jpeg, lines, need, pack, saved, texture, train
 
-from ninefold.evaluate import scores
+from ninefold.evaluate import data, fitting, scores
 from ninefold.evaluate.fitting import Stopped
+from ninefold.evaluate.job import Job
 from ninefold.evaluate.pools import Pooled
 from ninefold.evaluate.tasks import svm
 from ninefold.evaluate.tasks.finetune import share_of
@@ -22,7 +24,8 @@ from ninefold.pipelines.plan import MEAN, STD
 from ninefold.shards import NinefoldError, open_dataset
 from ninefold.shards.images import open_rgb
 from ninefold.shards.machine import cache_dir
-from ninefold.train import load_model, load_recipe
+from ninefold.train import Ranks, load_model, load_recipe
+from ninefold.train.optimizer import learning_rate
 
 QUICK = "size=16", "batch_size=16", "optimizer.lr=0.5"
 
@@ -136,10 +139,10 @@ def test_frozen_layers_keep_their_weights_and_statistics(toy, val, tmp_path, res
 
 
 def test_a_share_of_the_labels_is_even_over_the_classes_and_nested(toy, val):
-    data = open_dataset(toy)
-    few, more = share_of(data, 0.01, 0), share_of(data, 0.25, 0)
-    assert [np.bincount(data.labels[ids]).tolist() for ids in (few, more)] == [[1] * 4, [3] * 4]
-    assert set(few) < set(more) != set(share_of(data, 0.25, 1))
+    whole = open_dataset(toy)
+    few, more = share_of(whole, 0.01, 0), share_of(whole, 0.25, 0)
+    assert [np.bincount(whole.labels[ids]).tolist() for ids in (few, more)] == [[1] * 4, [3] * 4]
+    assert set(few) < set(more) != set(share_of(whole, 0.25, 1))
     assert (
         evaluate("finetune", "random:small", toy, val, "size=16", "epochs=1", "labels=0.25")["train_samples"]
         == 12
@@ -175,7 +178,7 @@ def test_svms_score_as_scikit_learn_does_on_torchvisions_features(tmp_path):
     trunk, features = load_model("random:small").trunk.eval(), []
     for one in sets:
         pixels = torch.stack(
-            [F.to_tensor(F.resize(open_rgb(data), [16, 16])) for data in one.read(range(30))]
+            [F.to_tensor(F.resize(open_rgb(blob), [16, 16])) for blob in one.read(range(30))]
         )
         features.append(
             torch.nn.functional.normalize(
@@ -237,6 +240,7 @@ def test_low_shot(voc, toy, val):
         ("linear", "epoch=3", "Did you mean 'epochs'"),
         ("linear", "model.trunk=resnet18", "cannot be set"),
         ("finetune", "labels=10", "from 1e-09 to 1"),
+        ("finetune", "layer=conv2", "--layer"),
         ("finetune", "freeze=7", "6 layers"),
         ("svm", "costs=[0]", "positive"),
         ("detection", "steps=1", "needs boxes"),
@@ -247,3 +251,57 @@ def test_low_shot(voc, toy, val):
 def test_mistakes(toy, task, setting, message):
     with pytest.raises(NinefoldError, match=message):
         evaluate(task, "random:small", toy, toy, setting)
+
+
+class Built(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "samples", "ranks", "batch", "rates"),
+    [
+        ("detection", [], 5011, 8, 16, {999: 3e-3, 9499: 3e-3, 9501: 3e-4, 12_500: None}),
+        ("detection", [], 16_551, 1, 16, {499: 1.5e-3, 16_999: 3e-3, 17_001: 3e-4, 25_000: None}),
+        ("detection", ["frozen=true"], 5011, 2, 2, {37_999: 2e-3, 38_001: 2e-4, 50_000: None}),
+        ("linear", [], 25_600, 8, 256, {799: 1e-2, 800: 1e-3, 2400: 1e-5, 2800: None}),
+        ("finetune", [], 25_600, 4, 256, {2999: 1e-2, 3001: 1e-3, 7000: None}),
+    ],
+)
+def test_the_papers_schedules_on_any_number_of_ranks(
+    voc, monkeypatch, task, settings, samples, ranks, batch, rates
+):
+    split, recipe_for = data.labelled(Job([], [str(voc)], [], Ranks(CPU)), True), fitting.recipe_for
+    many = split.data.select(np.zeros(samples, int))
+    monkeypatch.setattr(data, "both", lambda job: [data.Split(many, split.notes[:1] * samples)] * 2)
+    monkeypatch.setattr(
+        data, "classified", lambda job: [many.select(np.arange(samples), np.zeros(samples, int))] * 2
+    )
+
+    def built(job, *arguments):
+        raise Built(recipe_for(replace(job, ranks=Ranks(CPU, size=ranks)), *arguments))
+
+    monkeypatch.setattr(fitting, "recipe_for", built)
+    with pytest.raises(Built) as stopped:
+        evaluate(task, "random:small", voc, voc, *settings)
+    (recipe,), (*steps, last) = stopped.value.args, rates
+    assert (recipe.batch_size, recipe.max_steps or recipe.epochs * (samples // batch)) == (batch, last)
+    assert [learning_rate(recipe, step, samples // batch) for step in steps] == pytest.approx(
+        [rates[s] for s in steps]
+    )
+
+
+def test_timms_own_head_is_scored_by_synset(tmp_path, monkeypatch):
+    need("timm")
+    import timm
+
+    def create(name, _, create=timm.create_model, **options):
+        model = create(name, False, **options)
+        if model.num_classes:
+            model.fc.bias.data[1] = 1e3  # always a goldfish
+        return model
+
+    monkeypatch.setattr(timm, "create_model", create)
+    names = "n01440764/a", "n01443537/a", "n01443537/b", "n01443537/c", "n00000000/a"
+    val = pack(tmp_path, {f"{name}.jpg": jpeg(texture(0, 30, 30)) for name in names})
+    result = evaluate("classify", "timm:test_resnet", (), val, layer="last")
+    assert (result["top1"], result["unlabelled"]) == (75, 1)

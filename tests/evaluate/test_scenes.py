@@ -40,7 +40,7 @@ def test_boxes_and_masks_follow_their_pixels(voc, crop):
     recipe = recipe_from({"method.name": "detection", "batch_size": 4, "precision": "fp32"} | views)
     cat, masks = (
         Boxes(np.array([scene(1)[2][0][1]], float), np.ones(1), np.zeros(1)),
-        dense.pixel_targets(lambda _: scene(1)[1]),
+        dense.pixel_targets(lambda _: scene(1)[1].astype(int)),
     )
     data, flips = open_dataset(voc / "JPEGImages").select(np.zeros(16, int)), set()
 
@@ -191,3 +191,27 @@ def test_two_ranks_score_each_image_once(voc, toy, tmp_path):
     assert [one["val_samples"] for one in results.values()] == [48, 1, 4, 48]
     (run,) = tmp_path.glob("runs/linear-*")
     assert evaluate("classify", run, (), toy, "precision=auto")["layers"] == results["linear"]["layers"]
+
+
+def test_a_run_does_not_resume_on_other_masks(tmp_path):
+    task = (
+        "segmentation",
+        "random:small",
+        layouts.voc(tmp_path, train=[0, 1], val=[3]),
+        tmp_path,
+        "size=64",
+        "steps=1",
+    )
+    evaluate(*task, out=tmp_path / "run")
+    assert load_model(tmp_path / "run").size == 48
+    write(tmp_path / "SegmentationClass/000001.png", scene(5)[1])
+    with pytest.raises(NinefoldError, match=r"method\.targets"):
+        evaluate(*task, out=tmp_path / "run")
+    write(tmp_path / "SegmentationClass/000001.png", b"cut")
+    with pytest.raises(NinefoldError, match=r"000001\.png cannot be read"):
+        evaluate(*task)
+
+
+def test_a_size_that_the_trunk_cannot_take(toy):
+    with pytest.raises(NinefoldError, match="24 x 24"):
+        evaluate("linear", "random:alexnet", toy, toy, "size=24")

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import layouts
 import pytest
 from layouts import write
 from support import CPU, sets
@@ -92,3 +93,14 @@ def test_another_report_is_not_overwritten(tmp_path):
     write(tmp_path / "report.html", "mine")
     with pytest.raises(NinefoldError, match="overwritten"):
         run_suite(write(tmp_path / "suite.toml", "[navigation]"), ["random:small"], tmp_path, Ranks(CPU))
+
+
+def test_two_heads_on_one_trunk_get_their_own_scores(toy, tmp_path):
+    for layer in "conv1", "conv2":
+        layouts.evaluate("linear", "random:small", toy, toy, "epochs=1", layer=layer, out=tmp_path / layer)
+    file, models = (
+        write(tmp_path / "suite.toml", f"[classify]\nval = '{toy}'"),
+        [str(tmp_path / f"conv{n}") for n in (1, 2)],
+    )
+    results = run_suite(file, models, tmp_path / "out", Ranks(CPU))["results"]["classify"]
+    assert {name: result["layer"] for name, result in results.items()} == {"conv1": "conv1", "conv2": "conv2"}

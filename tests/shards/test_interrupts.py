@@ -83,7 +83,7 @@ def test_ctrl_c_while_training_waits(server, dataset, faults, presses):
 
 
 @pytest.mark.parametrize("number", stop.SIGNALS)
-def test_a_passing_fault_does_not_cost_the_checkpoint(server, dataset, number):
+def test_a_passing_fault_is_waited_for_after_a_signal(server, dataset, number):
     server.faults["001.tar"] = [503] * 2
     with stop.StopSignal(Ranks(CPU)) as signals:
         signals.listen()

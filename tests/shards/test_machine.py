@@ -83,3 +83,14 @@ def test_usable_cores(tmp_path, monkeypatch, bound, files, variables, expected):
     for name in ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", "SLURM_CPUS_ON_NODE"):
         monkeypatch.setenv(name, variables.get(name, ""))
     assert machine.usable_cores() == expected
+
+
+def test_free_memory_is_within_the_jobs_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP_LIST", tmp_path / "list")
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "list").write_text("0::/job/step")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    unlimited = machine.free_memory()
+    (tmp_path / "job/memory.max").write_text(f"{unlimited // 2}\n")
+    assert machine.free_memory() < unlimited // 2

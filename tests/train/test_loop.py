@@ -11,7 +11,9 @@ from support import CPU, assert_same_run, jpeg, lines, pack, saved, texture, tin
 
 from ninefold.evaluate import knn_monitor
 from ninefold.models import unit
+from ninefold.pipelines import Loader
 from ninefold.shards import NinefoldError, open_dataset
+from ninefold.shards.retry import Abandoned
 from ninefold.train import Ranks, load_model, load_recipe, pretrain
 from ninefold.train.checkpoints import folders
 from ninefold.train.meter import Diverged
@@ -262,3 +264,21 @@ def test_the_report_stands_alone_and_shows_the_run(toy, unbroken):
     assert f"{lines(unbroken / 'metrics.jsonl')[-1]['loss']:.3f}" in page
     assert all(title in page for title in ("Loss", "k-NN", "Images a second", "Data wait", "<svg"))
     assert not re.search(r"<img|<image|<script|<link|src=|href=\"[^#]", page) and str(toy.parent) not in page
+
+
+def test_ctrl_c_in_an_outage_still_saves_the_steps_that_were_done(toy, tmp_path, monkeypatch):
+    read, calls = Loader.read, []
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) > 3:
+            raise Abandoned
+        return read(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loader, "read", failing)
+        result = train(toy, tmp_path / "broken", "max_steps=8")
+    assert (result.signal, load_model(tmp_path / "broken").step) == (signal.SIGINT, 3)
+    for name in "broken", "whole":
+        train(toy, tmp_path / name, "max_steps=8")
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")

@@ -162,6 +162,19 @@ def test_a_timm_vit_takes_its_normalisation_from_its_config_and_warns_without(tm
         load_model(path)
 
 
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext"])
+def test_a_folder_that_timm_saved(tmp_path, name):
+    need("timm")
+    import timm
+    from timm.models._hub import save_for_hf
+
+    save_for_hf(timm.create_model(name), tmp_path, safe_serialization=True)
+    assert load_model(tmp_path / "model.safetensors").name == f"timm:{name}"
+    save_for_hf(timm.create_model(name, global_pool="max"), tmp_path, safe_serialization=True)
+    with pytest.raises(NinefoldError, match="global_pool"):
+        load_model(tmp_path / "model.safetensors")
+
+
 def test_a_card_tells_what_shapes_do_not(tmp_path):
     torch.save(load_model("random:alexnet").trunk.state_dict(), path := tmp_path / "w.pt")
     with pytest.raises(NinefoldError, match="stride of its first convolution"):
@@ -171,6 +184,7 @@ def test_a_card_tells_what_shapes_do_not(tmp_path):
     assert (load_model(path).trunk.conv1.stride, load_model(path).size) == ((2, 2), 75)
 
     faults = {"takes ImageNet's": {"crop": 75, "mean": [0, 0, 0]}, "Mend it": {"crop": 0}, "Mend": []}
+    faults["not for RGB"] = {"crop": 75, "channels": "BGR"}
     for message, preprocessing in faults.items():
         (tmp_path / "w.pt.json").write_text(json.dumps(card | {"preprocessing": preprocessing}))
         with pytest.raises(NinefoldError, match=message):

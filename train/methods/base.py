@@ -40,6 +40,11 @@ class MethodSettings(ABC):
     @abstractmethod
     def build(self, context: Context) -> "Method": ...
 
+    @property
+    def least_batch(self) -> int:
+        """The fewest images in a forward pass. Batch norm needs two."""
+        return 2
+
     def bank_bytes(self, samples: int) -> int:
         return 0
 

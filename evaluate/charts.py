@@ -18,7 +18,7 @@ NAMES = {
     "distance_std": "its deviation", "unrelated_distance": "distance to another image",
     "precision": "precision at k (%)", "recall": "recall at k (%)", "accuracy": "accuracy (%)", "chance": "chance (%)",
 }  # fmt: skip
-LOWER_IS_BETTER = "median_angle", "distance"
+LOWER_IS_BETTER = ("median_angle",)
 
 
 def draw_curve(axes: Any, curve: Result, label: str, colour: str, baseline: bool = True) -> None:

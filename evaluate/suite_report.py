@@ -16,7 +16,8 @@ Scores = dict[str, Result]  # by model
 _STYLE = """
 .wide { overflow-x: auto } table { border-collapse: collapse; margin: .5rem 0 }
 th, td { padding: .3rem .8rem; font: inherit; text-align: right; border-bottom: 1px solid #dde3ea; white-space: nowrap }
-thead th { font-weight: 600; vertical-align: bottom } tr > :first-child { text-align: left; padding-left: 0 }
+th { font-weight: 600; vertical-align: bottom; white-space: normal; overflow-wrap: anywhere; min-width: 5rem }
+ tr > :first-child { text-align: left; padding-left: 0 }
 small { color: #5a6575; font-weight: 400 } h2 { margin: 2rem 0 0 } h2 + p { margin: 0; color: #5a6575 }
 """
 
@@ -43,10 +44,14 @@ def _overview(summary: Result) -> str:
         best = (min if metric in LOWER_IS_BETTER else max)(values.values(), default=None)
         cells = dict.fromkeys(summary["models"], "") | dict.fromkeys(failed, "<small>failed</small>")
         for name, value in values.items():
-            number = f"<b>{value:.2f}</b>" if value == best and len(values) > 1 else f"{value:.2f}"
+            number = (
+                f"<b>{value:.2f}</b>"
+                if value == best and len(values) > 1 and metric != "distance"
+                else f"{value:.2f}"
+            )
             cells[name] = f"<small>{escape(str(scores[name].get('layer', '')))}</small> {number}"
         lower = ", lower is better" if metric in LOWER_IS_BETTER else ""
-        rows.append([f"{escape(title)} <small>{NAMES.get(metric, '')}{lower}</small>", *cells.values()])
+        rows.append([f"{escape(title)}<br><small>{NAMES.get(metric, '')}{lower}</small>", *cells.values()])
     return _table(["Task", *map(escape, summary["models"])], rows)
 
 

@@ -131,7 +131,9 @@ def retrieval(job: Job) -> Result:
                 title += f": {printable(names[labels[1][number]])}"
                 for column, label in enumerate(labels[0][nearest], 1):
                     captions[column] += (
-                        "" if label == labels[1][number] else f"  not: {names[label] if label >= 0 else '?'}"
+                        ""
+                        if label == labels[1][number]
+                        else f"  \u00d7 {names[label] if label >= 0 else '?'}"
                     )
             sheet[title] = list(zip(photos, captions, strict=True))
         save_photo(sheets.sheet(sheet), job.out)

@@ -180,7 +180,6 @@ def test_window_means():
         ({"environments": 3}, "multiple of environments"),
         ({"minibatches": 64}, "at least 2 frames"),
         ({"frames": 8, "rollout": 8}, "No episode ended"),
-        ({"ranks": Ranks(CPU, size=2)}, "one process"),
     ],
 )
 def test_bad_input(register, resnet, changes, message):

@@ -11,7 +11,12 @@ def save_bars(path: Path, values: dict[str, float], marked: str, title: str) -> 
         axes.bar_label(
             axes.barh(list(values), list(values.values()), color=colours, log=True), fmt="{:,.0f}", padding=3
         )
-        axes.set(title=title, xlim=(min(values.values()) / 3, max(values.values()) * 2), xticks=[])
+        axes.set(
+            title=title,
+            xlim=(min(values.values()) / 3, max(values.values()) * 2),
+            xticks=[],
+            xlabel="on a logarithmic scale",
+        )
         axes.set_xticks([], minor=True)
         axes.invert_yaxis()
         save_chart(chart, path)

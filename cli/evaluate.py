@@ -19,7 +19,7 @@ _OUT = "A run folder for the tasks that train, a picture for those that draw, or
 
 def evaluate(
     task: Annotated[str, typer.Argument(metavar="TASK", help=", ".join(TASKS))],
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODELS)],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help=_MODELS)],
     val: Annotated[list[str] | None, typer.Option(metavar="DATA", help="The data to score on.")] = None,
     train: Annotated[
         list[str] | None, typer.Option(metavar="DATA", help="The data to fit or search.")
@@ -110,7 +110,7 @@ def _print_result(result: dict[str, Any]) -> None:
         )
     words = {
         "val_samples": "scored",
-        "train_samples": "for training",
+        "train_samples": "fitted or searched",
         "unlabelled": "unlabelled",
         "bad": "bad",
     }

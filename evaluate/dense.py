@@ -22,6 +22,7 @@ from ..shards.names import digest_of
 from ..train import Method, Outcome, Recipe
 from . import fitting
 from .data import Split
+from .freezing import first_layers, freeze
 from .job import Job, on_first
 from .scenes import Frame, SceneViews, Targets
 
@@ -53,8 +54,8 @@ class DenseNetwork(nn.Module):
     def __init__(self, trunk: Trunk, settings: DenseSettings, head: Callable[[int], nn.Module]) -> None:
         super().__init__()
         self.trunk, self.layer = trunk, settings.layer
-        through = fitting.first_layers(trunk, settings.freeze, self.layer)
-        self.head = head(fitting.freeze(trunk, through, self.layer, grid=True))
+        through = first_layers(trunk, settings.freeze, self.layer)
+        self.head = head(freeze(trunk, through, self.layer, grid=True))
         dilate(trunk)
 
     def forward(self, views: dict[str, Tensor]) -> Tensor:

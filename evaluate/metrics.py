@@ -1,6 +1,9 @@
 """The tasks' metrics, on plain arrays. Shares are in per cent."""
 
+import io
+import math
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ from torchvision.ops import box_iou
 
 from ..shards import NinefoldError
 from .data.classes import DIFFICULT, PRESENT
+from .job import need
 
 Array = NDArray[Any]
 IOUS = np.arange(50, 100, 5) / 100
@@ -99,6 +103,37 @@ def detection_precision(found: Sequence[Boxes], truth: Sequence[Boxes], points: 
         rows = (labels == classes[column]) & (outcomes[iou] >= 0)
         table[iou, column] = average_precision(scores[rows], outcomes[iou, rows], int(counts[column]), points)
     return {"ap": float(table.mean()), "ap50": float(table[0].mean()), "ap75": float(table[5].mean())}
+
+
+def coco_precision(found: list[Boxes], truth: list[Boxes], areas: list[Any]) -> dict[str, float]:
+    """COCO's own metric, from pycocotools."""
+
+    def table(images: list[Boxes], more: Any) -> Any:
+        rows = [
+            {"image_id": i, "category_id": int(label), "bbox": [*box[:2], *box[2:] - box[:2]]}
+            | more(i, n, value)
+            for i, image in enumerate(images)
+            for n, (box, label, value) in enumerate(zip(*image, strict=True))
+        ]
+        made = need("pycocotools.coco", "transfer").COCO()
+        made.dataset = {
+            "images": [{"id": i} for i in range(len(images))],
+            "categories": [{"id": label} for label in {row["category_id"] for row in rows}],
+            "annotations": [
+                {"id": n, "area": math.prod(row["bbox"][2:])} | row for n, row in enumerate(rows, 1)
+            ],
+        }
+        made.createIndex()
+        return made
+
+    with redirect_stdout(io.StringIO()):
+        wanted = table(truth, lambda i, n, crowd: {"iscrowd": int(crowd), "area": areas[i][n]})
+        given = table(found, lambda i, n, score: {"score": float(score)})
+        judge = need("pycocotools.cocoeval", "transfer").COCOeval(wanted, given, "bbox")
+        judge.evaluate(), judge.accumulate(), judge.summarize()
+    return {
+        name: 100 * float(value) for name, value in zip(("ap", "ap50", "ap75"), judge.stats, strict=False)
+    }
 
 
 def confusion(truth: Tensor, guesses: Tensor, classes: int) -> Tensor:

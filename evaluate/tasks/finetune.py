@@ -17,6 +17,7 @@ from ...train.setup import build_loader
 from ...train.weights import seeded_trunk
 from .. import data, fitting
 from ..data.classes import DIFFICULT, PRESENT
+from ..freezing import first_layers, freeze
 from ..job import Job, Result
 from ..pools import size_for
 from ..views import PlainCrop
@@ -39,7 +40,7 @@ class FinetuneSettings(fitting.TransferSettings):
 
     def build(self, context: Context) -> "Finetune":
         trunk, layer = context.trunk, self.layer
-        width = fitting.freeze(trunk, fitting.first_layers(trunk, self.freeze, layer), layer)
+        width = freeze(trunk, first_layers(trunk, self.freeze, layer), layer)
         if layer != "pool5":
             return Finetune(
                 trunk, Headed(trunk, nn.Linear(width, context.classes), "image", layer=layer), context.classes

@@ -5,7 +5,6 @@ from support import need
 
 from ninefold.evaluate import metrics
 from ninefold.evaluate.metrics import Boxes
-from ninefold.evaluate.tasks.detection import coco_precision
 from ninefold.evaluate.tasks.retrieval import ranking_scores
 
 
@@ -60,7 +59,7 @@ def test_detection_agrees_with_pycocotools_where_the_two_rules_agree(seed):
         labels = np.where(rng.random(len(rows)) < 0.8, rows + 1, 1)
         found.append(Boxes(boxes[rows] + rng.normal(0, 5, (len(rows), 4)), labels, rng.random(len(rows))))
     ours = metrics.detection_precision(found, truth, points=101)
-    assert ours == pytest.approx(coco_precision(found, truth, [[1e4] * 3] * 37))
+    assert ours == pytest.approx(metrics.coco_precision(found, truth, [[1e4] * 3] * 37))
     assert 0 < ours["ap75"] < ours["ap50"] < 90
 
 

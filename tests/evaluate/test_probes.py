@@ -19,6 +19,7 @@ from ninefold.evaluate.pools import Pooled
 from ninefold.evaluate.tasks import svm
 from ninefold.evaluate.tasks.finetune import share_of
 from ninefold.evaluate.tasks.linear import SettledNorm
+from ninefold.evaluate.tasks.low_shot import drawn
 from ninefold.models import make_trunk
 from ninefold.pipelines.plan import MEAN, STD
 from ninefold.shards import NinefoldError, open_dataset
@@ -191,7 +192,7 @@ def test_svms_score_as_scikit_learn_does_on_torchvisions_features(tmp_path):
         .decision_function(features[1])
         for c in (0, 1)
     ]
-    expected = svm._scores(np.stack(columns, 1), sets[1])
+    expected = svm.scores_of(np.stack(columns, 1), sets[1])
     result = evaluate(
         "svm",
         "random:small",
@@ -217,11 +218,11 @@ def test_low_shot(voc, toy, val):
     marks = np.zeros((48, 2), int)
     marks[:5, 0], marks[5, 1] = 1, 1
     several = open_dataset(toy).select(np.arange(48), marks, ["a", "b"])
-    assert [(marks[ids, c].sum(), len(ids)) for ids, (c,) in svm.drawn(several, 2, 0, 0)] == [
+    assert [(marks[ids, c].sum(), len(ids)) for ids, (c,) in drawn(several, 2, 0, 0)] == [
         (2, 40),
         (1, 20),
     ]
-    ((ids, _),), ((others, _),) = (svm.drawn(open_dataset(toy), 2, 0, draw) for draw in (0, 1))
+    ((ids, _),), ((others, _),) = (drawn(open_dataset(toy), 2, 0, draw) for draw in (0, 1))
     assert np.bincount(open_dataset(toy).labels[ids]).tolist() == [2] * 4 and set(ids) != set(others)
 
     result = evaluate(

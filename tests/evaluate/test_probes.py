@@ -7,6 +7,7 @@ from dataclasses import replace
 import layouts
 import numpy as np
 import pytest
+import scipy.optimize
 import torch
 import torchvision.transforms.functional as F
 from layouts import evaluate
@@ -306,3 +307,16 @@ def test_timms_own_head_is_scored_by_synset(tmp_path, monkeypatch):
     val = pack(tmp_path, {f"{name}.jpg": jpeg(texture(0, 30, 30)) for name in names})
     result = evaluate("classify", "timm:test_resnet", (), val, layer="last")
     assert (result["top1"], result["unlabelled"]) == (75, 1)
+
+
+def test_an_svm_minimises_the_squared_hinge_with_positives_counted_twice():
+    need("sklearn")
+    rng, positive = np.random.default_rng(0), np.arange(60) % 4 == 0
+    rows = rng.normal(size=(60, 3)) + 0.5 * positive[:, None]
+    ones = np.column_stack([rows, np.ones(60)])  # liblinear penalises the intercept too
+
+    def objective(w):
+        return w @ w / 2 + 0.7 * (1 + positive) @ (1 - (2 * positive - 1) * (ones @ w)).clip(0) ** 2
+
+    expected = ones @ scipy.optimize.minimize(objective, np.zeros(4)).x
+    np.testing.assert_allclose(svm.fit(rows, positive, 0.7)(rows), expected, atol=1e-3)

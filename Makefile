@@ -24,7 +24,7 @@ lint: $(VENV)/.installed-dev
 # Installs nothing, so it needs no network: it uses the virtual environment if there is one, or else PYTHON.
 CHECK := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 OUT ?= build/gpu-check
-GPU_TESTS := $(addprefix tests/,models/test_nce.py train/test_step.py) \
+GPU_TESTS := $(addprefix tests/,models/test_nce.py train/test_step.py evaluate/test_on_device.py) \
 	$(addprefix tests/pipelines/test_,render.py contract.py streams.py views.py)
 gpu-check:
 	mkdir -p "$(OUT)"

@@ -1,5 +1,6 @@
 """The suite's `report.html`. It holds no images and no paths, so it is safe to share."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ Scores = dict[str, Result]  # by model
 _STYLE = """
 .wide { overflow-x: auto } table { border-collapse: collapse; margin: .5rem 0 }
 th, td { padding: .3rem .8rem; font: inherit; text-align: right; border-bottom: 1px solid #dde3ea; white-space: nowrap }
-th { font-weight: 600; vertical-align: bottom; white-space: normal; overflow-wrap: anywhere; min-width: 5rem }
+th { font-weight: 600; vertical-align: bottom; white-space: normal; min-width: 5rem }
  tr > :first-child { text-align: left; padding-left: 0 }
 small { color: #5a6575; font-weight: 400 } h2 { margin: 2rem 0 0 } h2 + p { margin: 0; color: #5a6575 }
 """
@@ -52,7 +53,9 @@ def _overview(summary: Result) -> str:
             cells[name] = f"<small>{escape(str(scores[name].get('layer', '')))}</small> {number}"
         lower = ", lower is better" if metric in LOWER_IS_BETTER else ""
         rows.append([f"{escape(title)}<br><small>{NAMES.get(metric, '')}{lower}</small>", *cells.values()])
-    return _table(["Task", *map(escape, summary["models"])], rows)
+    return _table(
+        ["Task", *(re.sub("[,:/]", r"\g<0><wbr>", escape(name)) for name in summary["models"])], rows
+    )
 
 
 def _by_layer(scores: Scores, colours: dict[str, str], axes: Any) -> None:

@@ -34,7 +34,15 @@ class Node:
         return [self.process, *self.process.children(recursive=True)]
 
     def ranks(self):
-        return [rank for torchrun in self.process.children() for rank in torchrun.children()]
+        """Without the brief helpers that torchrun starts while it imports."""
+        found = []
+        for torchrun in self.process.children():
+            for child in torchrun.children():
+                with suppress(psutil.NoSuchProcess):
+                    found += [child] * (
+                        "pretrain" in child.cmdline() and child.cmdline() != torchrun.cmdline()
+                    )
+        return found
 
     def until(self, condition):
         while not condition():

@@ -1,0 +1,39 @@
+"""Each task, briefly, at its default precision and on a GPU if there is one."""
+
+import math
+
+import layouts
+import pytest
+from support import DEVICE, ON_GPU, need
+
+from ninefold.evaluate import run_task
+from ninefold.train import Ranks, load_model
+
+pytestmark = ON_GPU
+SCENES = ["steps=2", "size=64"]
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        ("knn", []),
+        ("linear", ["epochs=2"]),
+        ("linear", ["epochs=2", "cached=true"]),
+        ("finetune", ["epochs=2"]),
+        ("retrieval", []),
+        ("invariance", ["draws=1"]),
+        ("detection", [*SCENES, "rois=8", "proposals=8", "roi_size=4"]),
+        ("segmentation", SCENES),
+        ("normals", SCENES),
+    ],
+)
+def test_a_task_gives_a_score(toy, tmp_path, task, settings):
+    data, samples, model = toy, 48, "random:small"
+    if task == "normals":
+        need("sklearn")
+    if "steps=2" in settings:
+        make = layouts.nyu if task == "normals" else layouts.voc
+        data, samples, model = make(tmp_path, train=[1, 2], val=[4, 5, 7]), 3, "random:resnet18"
+    result = run_task(task, load_model(model), Ranks(DEVICE), train=data, val=data, overrides=settings)
+    assert result["val_samples"] == samples and math.isfinite(result[result["metric"]])
+    assert task not in ("knn", "linear") or result["top1"] > 60

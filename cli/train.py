@@ -19,7 +19,6 @@ from .options import Data, Overrides, RecipeName, joined
 if TYPE_CHECKING:
     from ..train import Recipe
 
-EXIT_REQUEUE = 75  # EX_TEMPFAIL: stopped by a signal, with a checkpoint; run the same command again
 QUIET_SECONDS = 15  # between lines, when standard error is a log file
 
 Val = Annotated[list[str] | None, typer.Option(metavar="DATA", help="Labelled images for the k-NN monitor.")]
@@ -62,6 +61,7 @@ def trainer(
     from ..evaluate import knn_monitor
     from ..shards import open_dataset
     from ..train import pretrain
+    from ..train.stop import exit_status
     from ..train.tensorboard import TensorBoardLogger
 
     def train(recipe: "Recipe", run: Path) -> None:
@@ -84,7 +84,7 @@ def trainer(
         elif ranks.first:
             err.print(f"Done at step {result.step:,}. The report is {run / 'report.html'}")
         if result.signal:
-            raise SystemExit(130 if result.signal == signal.SIGINT else EXIT_REQUEUE)
+            raise SystemExit(exit_status(result.signal))
 
     with progress_bar() as bar:
         # Before the ranks meet, so that none of them waits in a collective while another indexes.

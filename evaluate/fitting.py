@@ -5,7 +5,6 @@ import math
 import shutil
 import signal
 import time
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -22,6 +21,7 @@ from ..train.config import flatten, recipe_from, settings_from
 from ..train.loop import fit
 from ..train.recipe import FREE_ON_RESUME
 from ..train.run import Metrics
+from ..train.stop import exit_status
 from .features import FeatureSettings
 from .job import Job, check_size
 
@@ -47,7 +47,7 @@ class Stopped(NinefoldError):
         super().__init__(
             f"Stopped by {signal.Signals(number).name}, with a checkpoint. The same command resumes."
         )
-        self.exit_status = 130 if number == signal.SIGINT else 75
+        self.exit_status = exit_status(number)
 
 
 DECIDED = "model.trunk", "model.init", "samples", "name", "weights", "targets", "layer", "layers", "others"
@@ -118,7 +118,7 @@ def scoring(recipe: Recipe) -> FeatureSettings:
 def train(job: Job, recipe: Recipe, loader: Loader, initialise: Callable[[Any], None] | None = None) -> Any:
     """The trained method, in evaluation mode. Without `job.out`, the run is in the cache until it is done."""
     learnt = [pair for pair in flatten(recipe).items() if not pair[0].startswith(FREE_ON_RESUME)]
-    name = digest_of([learnt, loader.dataset.fingerprint, zlib.crc32(loader.dataset.labels.tobytes())])
+    name = digest_of([learnt, loader.dataset.labelled_fingerprint()])
     folder, said = job.out or cache_dir() / "runs" / name, time.monotonic()
 
     def start(method: Method) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -85,7 +84,7 @@ def _contents(place: str) -> str:
     """A digest that changes with the data."""
     if not (path := Path(place)).exists():  # a pattern or a URL
         with open_dataset(place) as data:
-            return digest_of([data.fingerprint, zlib.crc32(data.labels.tobytes())])
+            return data.labelled_fingerprint()
     files = [(path.name, path.stat())] if path.is_file() else []
     if folder := path if path.is_dir() else (year := voc.find(path)) and year.root:
         files += [

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -59,6 +60,10 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.kinds)
+
+    def labelled_fingerprint(self) -> str:
+        """The fingerprint, and the labels too. Checkpoints store it."""
+        return f"{self.fingerprint}+{zlib.crc32(self.labels.tobytes())}"
 
     def select(
         self, ids: np.ndarray, labels: np.ndarray | None = None, classes: list[str] | None = None

@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -61,8 +60,8 @@ class Run:
         self._writer = checkpoints.CheckpointWriter(folder, recipe.checkpoints_kept)
         self._found: tuple[checkpoints.State, dict[str, Tensor]] | None = None
         # Labels are part of the data only for a method that learns from them.
-        self._data = loader.dataset.fingerprint
-        self._data += f"+{zlib.crc32(loader.dataset.labels.tobytes())}" if recipe.method.labelled else ""
+        dataset = loader.dataset
+        self._data = dataset.labelled_fingerprint() if recipe.method.labelled else dataset.fingerprint
         self._listed: set[int] = set()
         self._reporting, self._reported = report and ranks.first, time.monotonic()
         self.start = 0  # the steps that were already done

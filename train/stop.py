@@ -17,6 +17,11 @@ SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 OUTAGE_SECONDS = 2.0  # how long a failing server may hold up the checkpoint that Ctrl-C asks for
 
 
+def exit_status(number: int) -> int:
+    """After a stop with a checkpoint: 130 for Ctrl-C, else EX_TEMPFAIL, which asks for the same command again."""
+    return 130 if number == signal.SIGINT else 75
+
+
 class StopSignal:
     """From `listen` until it is left, the signals only ask for a stop. A second Ctrl-C stops at once."""
 

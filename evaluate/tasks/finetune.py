@@ -102,7 +102,7 @@ def finetune(job: Job) -> Result:
             name.rpartition(".")[0] for name, weight in trunk.named_parameters() if weight.requires_grad
         }
         trunk.load_state_dict(
-            {k: x for k, x in fresh.items() if k.rpartition(".")[0] in trained and k != "renormalise"},
+            {k: x for k, x in fresh.items() if k.rpartition(".")[0] in trained},
             strict=False,
         )
 
